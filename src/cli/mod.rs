@@ -1,0 +1,70 @@
+//! The command line: one module for each command, each with its `Args` and its `run`.
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, IsTerminal};
+
+use clap::{Parser, Subcommand, ValueEnum};
+use tracing_subscriber::EnvFilter;
+
+/// An in-network aggregation switch for any Linux box, over RoCEv2 and UDP.
+#[derive(Parser)]
+#[command(name = "aggswitch", bin_name = "aggswitch", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// How logs are written to standard error (AGGSWITCH_LOG sets the level)
+    #[arg(long, global = true, default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+impl Command {
+    /// Runs the command and gives its exit status.
+    fn run(self) -> anyhow::Result<u8> {
+        match self {}
+    }
+}
+
+/// Runs the `aggswitch` command with `args`, the program's name first, and gives its exit status.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    start_logging(cli.log_format);
+    cli.command.run().unwrap_or_else(|error| {
+        // `aggswitch inspect FILE | head` is not a failure.
+        let kind = error.downcast_ref::<std::io::Error>().map(|e| e.kind());
+        if kind == Some(ErrorKind::BrokenPipe) {
+            return 0;
+        }
+        eprintln!("aggswitch: {error:#}");
+        1
+    })
+}
+
+fn start_logging(format: LogFormat) {
+    let filter =
+        EnvFilter::try_from_env("AGGSWITCH_LOG").unwrap_or_else(|_| "aggswitch=info".into());
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr);
+    // An embedding program may have set its own subscriber already.
+    let _ = match format {
+        LogFormat::Text => logs.try_init(),
+        LogFormat::Json => logs.json().try_init(),
+    };
+}

@@ -1,0 +1,5 @@
+//! An in-network aggregation switch for any Linux box, over RoCEv2 and UDP.
+
+pub mod cli;
+#[allow(unsafe_code)]
+pub mod port;

@@ -1,0 +1,1 @@
+//! Everything that touches the kernel, and the crate's only `unsafe` code.
