@@ -3,3 +3,4 @@
 pub mod cli;
 #[allow(unsafe_code)]
 pub mod port;
+pub mod reduce;

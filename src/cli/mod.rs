@@ -1,5 +1,7 @@
 //! The command line: one module for each command, each with its `Args` and its `run`.
 
+pub mod units;
+
 use std::ffi::OsString;
 use std::io::{ErrorKind, IsTerminal};
 
