@@ -1,5 +1,6 @@
 //! An in-network aggregation switch for any Linux box, over RoCEv2 and UDP.
 
+pub mod capture;
 pub mod cli;
 #[allow(unsafe_code)]
 pub mod port;
