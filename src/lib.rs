@@ -2,6 +2,7 @@
 
 pub mod capture;
 pub mod cli;
+pub mod lab;
 #[allow(unsafe_code)]
 pub mod port;
 pub mod reduce;

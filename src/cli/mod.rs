@@ -1,5 +1,6 @@
 //! The command line: one module for each command, each with its `Args` and its `run`.
 
+mod lab;
 pub mod units;
 
 use std::ffi::OsString;
@@ -26,12 +27,16 @@ enum LogFormat {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Lab(lab::Args),
+}
 
 impl Command {
     /// Runs the command and gives its exit status.
     fn run(self) -> anyhow::Result<u8> {
-        match self {}
+        match self {
+            Self::Lab(args) => lab::run(args),
+        }
     }
 }
 

@@ -1,8 +1,11 @@
 //! Everything that touches the kernel, and the crate's only `unsafe` code.
 
 pub mod attach;
+pub mod cable;
+pub mod ethtool;
 mod explain;
 pub mod netlink;
 pub mod netns;
+pub mod spawn;
 
 pub(crate) use explain::Explain;
