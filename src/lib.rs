@@ -2,6 +2,7 @@
 
 pub mod capture;
 pub mod cli;
+pub mod doctor;
 pub mod lab;
 #[allow(unsafe_code)]
 pub mod port;

@@ -36,9 +36,6 @@ pub struct Args {
         default_value = "/"
     )]
     kernel: PathBuf,
-    /// Run guests with KVM instead of emulating the processor
-    #[arg(long)]
-    kvm: bool,
     /// The rate of each host's link, each way, such as 500mbit [default: unlimited]
     #[arg(long, value_parser = parse_rate)]
     rate: Option<u64>,
@@ -91,7 +88,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         "a rack holds from 1 to {most} hosts"
     );
     let machine = (guests > 0)
-        .then(|| Machine::find(&args.kernel, args.kvm))
+        .then(|| Machine::find(&args.kernel))
         .transpose()?;
 
     lab::become_root_in_user_namespace()?;

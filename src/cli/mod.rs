@@ -1,5 +1,6 @@
 //! The command line: one module for each command, each with its `Args` and its `run`.
 
+mod doctor;
 mod lab;
 pub mod units;
 
@@ -29,6 +30,7 @@ enum LogFormat {
 #[derive(Subcommand)]
 enum Command {
     Lab(lab::Args),
+    Doctor(doctor::Args),
 }
 
 impl Command {
@@ -36,6 +38,7 @@ impl Command {
     fn run(self) -> anyhow::Result<u8> {
         match self {
             Self::Lab(args) => lab::run(args),
+            Self::Doctor(args) => doctor::run(args),
         }
     }
 }

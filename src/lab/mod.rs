@@ -16,7 +16,9 @@ pub mod processes;
 mod rack;
 pub mod sweeper;
 
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 pub use crate::port::netns::{UserNamespaceError, become_root_in_user_namespace};
@@ -34,4 +36,10 @@ pub fn find_program(name: &str, package: &str) -> io::Result<PathBuf> {
         let text = format!("{name} is not installed (on Debian and Ubuntu: apt install {package})");
         io::Error::new(ErrorKind::NotFound, text)
     })
+}
+
+/// Quotes `word` so that a shell takes it as it is.
+pub(crate) fn shell_word(word: &OsStr) -> Vec<u8> {
+    let pieces: Vec<_> = word.as_bytes().split(|&byte| byte == b'\'').collect();
+    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
 }

@@ -7,5 +7,7 @@ mod explain;
 pub mod netlink;
 pub mod netns;
 pub mod spawn;
+pub mod sysfs;
+pub mod verbs;
 
 pub(crate) use explain::Explain;

@@ -5,7 +5,6 @@
 mod initramfs;
 mod kernel;
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -15,7 +14,7 @@ use std::process::Command;
 use rustix::fs::MemfdFlags;
 
 use super::processes::Verdict;
-use super::{Host, Rack, find_program};
+use super::{Host, Rack, find_program, shell_word};
 use crate::port::{Explain, cable, spawn};
 use kernel::Kernel;
 
@@ -25,12 +24,11 @@ pub struct Machine {
     qemu: PathBuf,
     busybox: Vec<u8>,
     kernel: Kernel,
-    use_kvm: bool,
 }
 
 impl Machine {
     /// Finds QEMU, BusyBox and, under `kernel_root`, a kernel with Soft-RoCE.
-    pub fn find(kernel_root: &Path, use_kvm: bool) -> io::Result<Self> {
+    pub fn find(kernel_root: &Path) -> io::Result<Self> {
         if std::env::consts::ARCH != "x86_64" {
             return Err(io::Error::other("guests need an x86-64 host"));
         }
@@ -48,7 +46,6 @@ impl Machine {
             qemu,
             busybox,
             kernel,
-            use_kvm,
         })
     }
 
@@ -89,7 +86,7 @@ impl Machine {
             "-cpu",
             "max",
         ])
-        .args(["-accel", if self.use_kvm { "kvm" } else { "tcg" }])
+        .args(["-accel", "tcg"])
         .arg("-kernel")
         .arg(&self.kernel.image)
         .args([
@@ -145,7 +142,7 @@ fn verdict(qemu_succeeded: bool, status: File, mut console: File) -> u8 {
 /// A shell script that runs `command` as it would run here: same folder, same environment.
 fn script(command: &Command) -> io::Result<Vec<u8>> {
     let folder = std::env::current_dir().explain("cannot find the current folder")?;
-    let mut script = [b"cd ", &quote(folder.as_os_str())[..], b" || exit\n"].concat();
+    let mut script = [b"cd ", &shell_word(folder.as_os_str())[..], b" || exit\n"].concat();
     let inherited: Vec<_> = std::env::vars_os().collect();
     let inherited = inherited
         .iter()
@@ -158,21 +155,18 @@ fn script(command: &Command) -> io::Result<Vec<u8>> {
                 .all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_');
         match value {
             _ if !is_shell_name => {}
-            Some(value) => script.extend([b"export ", name, b"=", &quote(value), b"\n"].concat()),
+            Some(value) => {
+                script.extend([b"export ", name, b"=", &shell_word(value), b"\n"].concat())
+            }
             None => script.extend([b"unset ", name, b"\n"].concat()),
         }
     }
     script.extend(b"exec");
     for word in std::iter::once(command.get_program()).chain(command.get_args()) {
         script.push(b' ');
-        script.extend(quote(word));
+        script.extend(shell_word(word));
     }
     Ok(script)
-}
-
-fn quote(word: &OsStr) -> Vec<u8> {
-    let pieces: Vec<_> = word.as_bytes().split(|&byte| byte == b'\'').collect();
-    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
 }
 
 /// A file with no name, so that there is nothing to remove afterwards.
@@ -182,6 +176,8 @@ fn scratch_file() -> io::Result<File> {
 
 #[cfg(test)]
 mod tests {
+    use std::ffi::OsStr;
+
     use super::*;
 
     #[test]
