@@ -3,7 +3,10 @@
 pub mod capture;
 pub mod cli;
 pub mod doctor;
+pub mod collective;
 pub mod lab;
 #[allow(unsafe_code)]
 pub mod port;
 pub mod reduce;
+pub mod switch;
+pub mod wire;

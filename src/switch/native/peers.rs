@@ -1,0 +1,263 @@
+//! The workers of a native job: where each one is, and how its messages are framed.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use crate::switch::rdma_sender::{Destination, Metadata, QueuePair, RdmaSender};
+use crate::switch::status::{QueuePairStatus, Traffic, WorkerStatus};
+use crate::switch::{Context, Drop, Egress, JobId, Settings, UdpPath, WorkerId, udp_sender};
+use crate::wire::native::Uint;
+use crate::wire::{Batch, Hashed, Host, Payload, Rank, Transmit};
+
+/// Where a message came from, and so where its answer goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Path {
+    /// RoCEv2 frames.
+    Roce {
+        /// The worker's IP, and the MAC of the last hop.
+        host: Host,
+        /// The 802.1Q tag of its frames.
+        vlan: Option<u16>,
+    },
+    /// UDP frames.
+    Udp(UdpPath),
+    /// An ordinary UDP socket.
+    Socket(SocketAddrV4),
+}
+
+impl Path {
+    /// Whether both are one endpoint. The last hop may differ from packet to packet.
+    #[inline]
+    fn is_same_endpoint(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Roce { host: a, .. }, Self::Roce { host: b, .. }) => a.ip == b.ip,
+            _ => self == other,
+        }
+    }
+
+    fn ip(&self) -> Ipv4Addr {
+        match self {
+            Self::Roce { host, .. } | Self::Udp(UdpPath { host, .. }) => host.ip,
+            Self::Socket(address) => *address.ip(),
+        }
+    }
+}
+
+/// The queue pair and the memory to which a RoCE worker's messages are written.
+///
+/// The memory is a ring. Each message goes to the next entry, whose index is its immediate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RoceTarget {
+    /// The worker's queue pair.
+    pub queue_pair: QueuePair,
+    /// The key to the ring.
+    pub rkey: u32,
+    /// The address of the ring.
+    pub address: u64,
+    /// The ring's entries. A worker that reads whole frames needs only one.
+    pub entries: u32,
+    /// The distance between entries, in bytes.
+    pub stride: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Peer {
+    joined: bool,
+    roce: Option<RoceTarget>,
+    next_entry: u32,
+    /// Where the cookie was echoed from.
+    path: Option<Path>,
+    batches: bool,
+    pub traffic: Traffic,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Peers {
+    job: JobId,
+    cookie_secret: u64,
+    peers: Vec<Peer>,
+    sender: RdmaSender,
+}
+
+impl Peers {
+    pub fn new(job: JobId, workers: usize, cookie_secret: u64, settings: &Settings) -> Self {
+        Self {
+            job,
+            cookie_secret,
+            peers: vec![Peer::default(); workers],
+            sender: RdmaSender::new(settings.host, settings.fabric),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.peers.len()
+    }
+
+    pub fn register(&mut self, rank: Rank, roce: Option<RoceTarget>) {
+        self.peers[usize::from(rank)] = Peer {
+            joined: true,
+            roce,
+            ..Peer::default()
+        };
+    }
+
+    pub fn bind(&mut self, rank: Rank, path: Path) {
+        self.peers[usize::from(rank)].path = Some(path);
+        self.aim(rank, &path);
+    }
+
+    /// Points the RDMA sender's entries for `rank` at `path`, keeping its PSN.
+    fn aim(&mut self, rank: Rank, path: &Path) {
+        let (&Path::Roce { host, vlan }, Some(roce)) = (path, self.peers[usize::from(rank)].roce)
+        else {
+            return;
+        };
+        if let Some(destination) = self.sender.worker_mut(rank) {
+            (destination.host, destination.vlan) = (host, vlan);
+            return;
+        }
+        let destination = Destination {
+            host,
+            vlan,
+            rkey: roce.rkey,
+            queue_pairs: vec![roce.queue_pair],
+            batches: false,
+        };
+        self.sender.set_worker(rank, destination);
+    }
+
+    pub fn set_batches(&mut self, rank: Rank, batches: bool) {
+        self.peers[usize::from(rank)].batches = batches;
+        if let Some(destination) = self.sender.worker_mut(rank) {
+            destination.batches = batches;
+        }
+    }
+
+    /// Where `rank` has confirmed that it is.
+    pub fn path(&self, rank: Rank) -> Option<Path> {
+        self.peers.get(usize::from(rank))?.path
+    }
+
+    /// Whether `rank` has confirmed `path`. An error if a message for it cannot come that way.
+    #[inline]
+    pub fn admit(&self, rank: Rank, path: &Path) -> Result<bool, Drop> {
+        let peer = self.peers.get(usize::from(rank)).filter(|peer| peer.joined);
+        let peer = peer.ok_or(Drop::UnknownWorker)?;
+        match &peer.path {
+            Some(bound) if bound.is_same_endpoint(path) => Ok(true),
+            None if peer.roce.is_some() == matches!(path, Path::Roce { .. }) => Ok(false),
+            _ => Err(Drop::WrongSource),
+        }
+    }
+
+    /// What `rank` must echo to have its results sent along `path`.
+    pub fn cookie(&self, rank: Rank, path: &Path) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (self.cookie_secret, rank, path).hash(&mut hasher);
+        hasher.finish() & Uint::<6>::MAX
+    }
+
+    #[inline]
+    pub fn traffic(&mut self, rank: Rank) -> &mut Traffic {
+        &mut self.peers[usize::from(rank)].traffic
+    }
+
+    /// Sends `messages` to where `rank` has confirmed that it is.
+    #[inline]
+    pub fn send<'a>(
+        &mut self,
+        rank: Rank,
+        messages: impl Iterator<Item = Hashed<'a>>,
+        cx: &mut Context<'_, impl Egress>,
+    ) {
+        if let Some(path) = self.peers[usize::from(rank)].path {
+            self.frame(rank, &path, messages, cx);
+        }
+    }
+
+    /// Sends `messages` along `path`, unless `rank` has confirmed one.
+    pub fn send_along<'a>(
+        &mut self,
+        rank: Rank,
+        path: &Path,
+        messages: impl Iterator<Item = Hashed<'a>>,
+        cx: &mut Context<'_, impl Egress>,
+    ) {
+        let path = self.path(rank).unwrap_or(*path);
+        self.aim(rank, &path);
+        self.frame(rank, &path, messages, cx);
+    }
+
+    #[inline]
+    fn frame<'a>(
+        &mut self,
+        rank: Rank,
+        path: &Path,
+        messages: impl Iterator<Item = Hashed<'a>>,
+        cx: &mut Context<'_, impl Egress>,
+    ) {
+        let to = WorkerId {
+            job: self.job,
+            rank,
+        };
+        let peer = &mut self.peers[usize::from(rank)];
+        let messages = messages.inspect(|message| peer.traffic.sent(message.size()));
+        match (path, peer.roce) {
+            (Path::Roce { .. }, Some(ring)) => {
+                let packets = messages.map(|message| {
+                    let entry = peer.next_entry;
+                    peer.next_entry = if entry + 1 < ring.entries {
+                        entry + 1
+                    } else {
+                        0
+                    };
+                    let offset = u64::from(entry) * u64::from(ring.stride);
+                    let metadata = Metadata {
+                        first_packet: true,
+                        last_packet: true,
+                        rdma_addr: ring.address.wrapping_add(offset),
+                        length: message.size() as u32,
+                        immediate: entry.to_be_bytes(),
+                    };
+                    (metadata, message)
+                });
+                self.sender.apply(rank, 0, packets, |envelope, batch| {
+                    cx.transmit(Some(to), Transmit::Frames(envelope, batch));
+                });
+            }
+            (Path::Roce { .. }, None) => unreachable!("`admit` refuses RoCE from a UDP worker"),
+            (Path::Udp(path), _) => {
+                for message in messages {
+                    udp_sender::send(cx.settings, (to, path), &[], message.bytes(), cx);
+                }
+            }
+            (&Path::Socket(address), _) => Batch::pack(messages, peer.batches, |batch| {
+                cx.transmit(Some(to), Transmit::Datagrams(address, batch));
+            }),
+        }
+    }
+
+    pub fn status(&self, rank: Rank) -> WorkerStatus {
+        let peer = &self.peers[usize::from(rank)];
+        let transport = if peer.roce.is_some() { "roce" } else { "udp" };
+        let destination = self.sender.worker(rank);
+        let queue_pairs = destination.into_iter().flat_map(|d| &d.queue_pairs);
+        let queue_pairs = queue_pairs.map(|queue_pair| QueuePairStatus {
+            qpn: queue_pair.qpn.get(),
+            switch_qpn: crate::wire::native::FIRST_QPN.get(),
+            next_psn: queue_pair.psn.get(),
+            packets: peer.traffic.packets_in,
+            messages: peer.traffic.packets_in,
+            ..QueuePairStatus::default()
+        });
+        WorkerStatus {
+            rank,
+            transport: peer.joined.then(|| transport.into()),
+            ip: peer.path.as_ref().map(Path::ip),
+            mac: destination.map(|destination| destination.host.mac.to_string()),
+            batches: peer.batches,
+            traffic: peer.traffic,
+            queue_pairs: queue_pairs.collect(),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! What crosses a port, in and out.
+
+use std::net::SocketAddrV4;
+
+use super::{Batch, Envelope, Frame};
+
+/// A frame or a datagram, in one piece. It may be many that offload keeps together.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet<'a> {
+    /// For a datagram of an ordinary socket, the other end. `None` for an Ethernet frame.
+    pub peer: Option<SocketAddrV4>,
+    /// The UDP payload of a datagram, or the whole of a frame.
+    pub bytes: &'a [u8],
+    /// For a super-frame or super-datagram, the size of each UDP payload in it but the last.
+    pub segment_size: Option<usize>,
+}
+
+impl<'a> Packet<'a> {
+    /// A plain Ethernet frame.
+    pub fn frame(bytes: &'a [u8]) -> Self {
+        Self {
+            peer: None,
+            bytes,
+            segment_size: None,
+        }
+    }
+
+    /// A plain datagram from or to `peer`.
+    pub fn datagram(peer: SocketAddrV4, bytes: &'a [u8]) -> Self {
+        Self {
+            peer: Some(peer),
+            ..Self::frame(bytes)
+        }
+    }
+
+    /// The segments of `payload`, which is this packet's UDP payload. There is at least one.
+    #[inline]
+    pub fn segments(&self, payload: &'a [u8]) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let size = self.segment_size.filter(|&size| size > 0);
+        let mut rest = Some(payload);
+        std::iter::from_fn(move || {
+            let bytes = rest?;
+            let (segment, after) = bytes.split_at(size.unwrap_or(usize::MAX).min(bytes.len()));
+            rest = Some(after).filter(|after| !after.is_empty());
+            Some(segment)
+        })
+    }
+
+    /// Calls `each` with the plain packets that a wire would carry.
+    pub fn cut(&self, mut each: impl FnMut(Packet<'_>)) {
+        if let Some(peer) = self.peer {
+            let segments = self.segments(self.bytes);
+            return segments.for_each(|bytes| each(Packet::datagram(peer, bytes)));
+        }
+        match (self.segment_size, Frame::parse(self.bytes)) {
+            (Some(_), Ok(Frame::Udp(mut envelope, payload))) => {
+                envelope.udp.checksum.set(0);
+                let mut frame = Vec::new();
+                for (index, segment) in self.segments(payload).enumerate() {
+                    envelope.enclose(index, segment, &mut frame);
+                    each(Packet::frame(&frame));
+                }
+            }
+            _ => each(Packet::frame(self.bytes)),
+        }
+    }
+}
+
+/// Something to send.
+#[derive(Clone, Copy)]
+pub enum Transmit<'a, 'b> {
+    /// One plain frame or datagram.
+    Packet(Packet<'a>),
+    /// UDP frames. The envelope is that of the first, and its lengths are not filled in.
+    Frames(&'a Envelope, &'a Batch<'b>),
+    /// Datagrams for an ordinary socket to send.
+    Datagrams(SocketAddrV4, &'a Batch<'b>),
+}
+
+impl Transmit<'_, '_> {
+    /// Calls `each` with the plain packets that a wire would carry.
+    pub fn cut(&self, mut each: impl FnMut(Packet<'_>)) {
+        match *self {
+            Self::Packet(packet) => each(packet),
+            Self::Frames(envelope, batch) => {
+                let mut frame = Vec::new();
+                batch.cut(|index, segment| {
+                    envelope.enclose(index, segment, &mut frame);
+                    each(Packet::frame(&frame));
+                });
+            }
+            Self::Datagrams(peer, batch) => {
+                batch.cut(|_, bytes| each(Packet::datagram(peer, bytes)))
+            }
+        }
+    }
+
+    /// How many packets a wire would carry.
+    pub fn packets(&self) -> usize {
+        match self {
+            Self::Packet(_) => 1,
+            Self::Frames(_, batch) | Self::Datagrams(_, batch) => batch.segments(),
+        }
+    }
+}
