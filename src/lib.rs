@@ -2,8 +2,10 @@
 
 pub mod capture;
 pub mod cli;
-pub mod doctor;
 pub mod collective;
+pub mod config;
+pub mod doctor;
+pub mod inspect;
 pub mod lab;
 #[allow(unsafe_code)]
 pub mod port;

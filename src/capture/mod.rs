@@ -2,6 +2,7 @@
 
 mod link;
 mod reader;
+mod superframe;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -9,6 +10,7 @@ mod writer;
 use std::time::Duration;
 
 pub use reader::{Error, Reader};
+pub use superframe::as_packet;
 pub use writer::Writer;
 
 /// One captured frame, as Ethernet whatever the capture's link type.

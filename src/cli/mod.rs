@@ -1,7 +1,9 @@
 //! The command line: one module for each command, each with its `Args` and its `run`.
 
 mod doctor;
+mod inspect;
 mod lab;
+mod replay;
 pub mod units;
 
 use std::ffi::OsString;
@@ -29,6 +31,8 @@ enum LogFormat {
 
 #[derive(Subcommand)]
 enum Command {
+    Replay(replay::Args),
+    Inspect(inspect::Args),
     Lab(lab::Args),
     Doctor(doctor::Args),
 }
@@ -37,6 +41,8 @@ impl Command {
     /// Runs the command and gives its exit status.
     fn run(self) -> anyhow::Result<u8> {
         match self {
+            Self::Replay(args) => replay::run(args),
+            Self::Inspect(args) => inspect::run(args),
             Self::Lab(args) => lab::run(args),
             Self::Doctor(args) => doctor::run(args),
         }

@@ -41,6 +41,12 @@ pub fn compute(packet: &[u8]) -> Option<u32> {
     Some(hasher.finalize())
 }
 
+/// Whether `packet`, which starts at its IP header, ends in its own ICRC.
+pub fn is_valid(packet: &[u8]) -> bool {
+    (packet.split_last_chunk())
+        .is_some_and(|(covered, stored)| compute(covered) == Some(u32::from_le_bytes(*stored)))
+}
+
 /// TOS, TTL and the header checksum.
 #[inline]
 fn mask_ipv4(ip: &mut [u8]) {

@@ -1,0 +1,127 @@
+//! `aggswitch replay`: runs a capture through the pipeline, offline.
+
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+
+use crate::capture::{Frame, Reader, Writer, as_packet};
+use crate::config::Config;
+use crate::switch::{Counters, Switch};
+use crate::wire::Transmit;
+
+/// Run a capture through the switch offline, save what it sends, and print its counters
+#[derive(clap::Args)]
+pub struct Args {
+    /// The switch's addresses and jobs, as TOML
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// A pcap or pcapng file of what the switch receives
+    input: PathBuf,
+    /// The pcap file to write
+    #[arg(long, short, value_name = "FILE")]
+    output: PathBuf,
+    /// Print the counters as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+/// Replays the capture. One that ends badly is replayed up to there, and is then an error.
+pub fn run(args: Args) -> anyhow::Result<u8> {
+    let Args {
+        config,
+        input,
+        output,
+        json,
+    } = &args;
+    for (path, role) in [(input, "input"), (config, "config")] {
+        ensure!(
+            !is_same_file(path, output),
+            "the output {output:?} would overwrite the {role}"
+        );
+    }
+    let config = Config::load(config).with_context(|| format!("cannot use {config:?}"))?;
+    let mut switch = Switch::new(config.settings);
+    config.add_jobs(&mut switch).map_err(anyhow::Error::msg)?;
+    let mut reader = Reader::open(input).with_context(|| format!("cannot read {input:?}"))?;
+    let cannot_write = || format!("cannot write {output:?}");
+    let mut writer = Writer::create(output).with_context(cannot_write)?;
+
+    let (mut now, mut frames) = (Duration::ZERO, 0_u64);
+    let end = loop {
+        match reader.next_frame() {
+            Ok(Some(frame)) => {
+                // A capture's clock can step back, and the switch's must not.
+                now = now.max(frame.timestamp);
+                frames += 1;
+                feed(&mut switch, now, frame, &mut writer).with_context(cannot_write)?;
+            }
+            Ok(None) => break Ok(0),
+            Err(error) => break Err(error),
+        }
+    };
+    writer.finish().with_context(cannot_write)?;
+    print(switch.counters(), *json)?;
+    end.with_context(|| format!("cannot read {input:?} past frame {frames}"))
+}
+
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    identity(a).is_some_and(|a| Some(a) == identity(b))
+}
+
+/// Gives the switch one record, and writes all that it sends in return.
+fn feed(
+    switch: &mut Switch,
+    now: Duration,
+    frame: Frame<'_>,
+    writer: &mut Writer,
+) -> std::io::Result<()> {
+    // A cooked or raw capture has no destination MACs, so only the IP can say who a frame is for.
+    let addressed = (frame.data.strip_prefix(&[0; 6]))
+        .map(|rest| [&switch.settings().host.mac.0, rest].concat());
+    let mut written = Ok(());
+    let mut out = |_, transmit: Transmit<'_, '_>| {
+        transmit.cut(|packet| {
+            if written.is_ok() {
+                written = writer.write(now, packet.bytes);
+            }
+        });
+    };
+    switch.receive(
+        now,
+        as_packet(addressed.as_deref().unwrap_or(frame.data)),
+        &mut out,
+    );
+    switch.flush(now, &mut out);
+    written
+}
+
+fn print(counters: &Counters, json: bool) -> anyhow::Result<()> {
+    let mut out = std::io::stdout().lock();
+    if json {
+        return Ok(writeln!(out, "{}", serde_json::to_string(counters)?)?);
+    }
+    for (name, count) in [
+        ("packets in", counters.packets_in),
+        ("packets out", counters.packets_out),
+        ("messages", counters.messages),
+        ("slots completed", counters.completed),
+        ("answers resent", counters.resent),
+        ("ARP replies", counters.arp_replies),
+        ("ping replies", counters.ping_replies),
+    ] {
+        writeln!(out, "{count:>10}  {name}")?;
+    }
+    for (reason, count) in counters.drops.iter() {
+        writeln!(
+            out,
+            "{count:>10}  dropped, {}: {}",
+            reason.name(),
+            reason.explanation()
+        )?;
+    }
+    Ok(())
+}
