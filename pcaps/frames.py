@@ -3,6 +3,7 @@
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP, UDP
@@ -41,7 +42,7 @@ def ethernet(source: Host, target: Host) -> Packet:
     return header / Dot1Q(vlan=vlan) if vlan else header
 
 
-def udp(source: Host, target: Host, ports: tuple[int, int], **ip_fields: int | str) -> Packet:
+def udp(source: Host, target: Host, ports: tuple[int, int], **ip_fields: Any) -> Packet:
     """The headers up to UDP's, which has no checksum."""
     ip = IP(src=source.ip, dst=target.ip, **{"id": 0, **ip_fields})
     return ethernet(source, target) / ip / UDP(sport=ports[0], dport=ports[1], chksum=0)

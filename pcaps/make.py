@@ -117,9 +117,11 @@ def arp_and_ping() -> Case:
         frame[Ether].dst = "ff:ff:ff:ff:ff:ff"
         return frame
 
-    def echo(source: Host, target: Host, kind: str, ip_id: int, **icmp: int) -> Packet:
+    def echo(
+        source: Host, target: Host, kind: str, ip_id: int, checksum: int | None = None
+    ) -> Packet:
         ip = IP(src=source.ip, dst=target.ip, id=ip_id)
-        return ethernet(source, target) / ip / ICMP(type=kind, id=77, seq=5, **icmp) / data
+        return ethernet(source, target) / ip / ICMP(type=kind, id=77, seq=5, chksum=checksum) / data
 
     for host in (Host(1), Host(2, vlan=7)):
         case.receives(bytes(who_has(host, SWITCH.ip)).ljust(60, b"\0"))
@@ -130,7 +132,7 @@ def arp_and_ping() -> Case:
     case.receives(who_has(Host(1), Host(2).ip))
     case.receives(echo(Host(1), Host(2), "echo-request", 1))
     case.receives(echo(Host(1), SWITCH, "echo-reply", 1))
-    case.receives(echo(Host(1), SWITCH, "echo-request", 1, chksum=0xBAD))
+    case.receives(echo(Host(1), SWITCH, "echo-request", 1, checksum=0xBAD))
     return case
 
 

@@ -12,9 +12,17 @@ KEY = 0xFEDC_BA98_7654_3210
 SWITCH_QPN, SWITCH_PORT = 0x40_0000, 50099
 MESSAGE_SIZE, WINDOW, RING_ENTRIES = 512, 4, 4
 REQUEST, PROBE, ANSWER, REPORT, MISMATCH = 1, 2, 9, 10, 13
-COLLECTIVES = "allreduce reduce broadcast allgather reduce-scatter all-to-all barrier".split()
-OPERATIONS = "sum avg prod min max and or xor".split()
-TYPES = "i1 u1 i2 i4 u4 i8 u8 f2 bf16 f4 f8".split()
+COLLECTIVES = [
+    "allreduce",
+    "reduce",
+    "broadcast",
+    "allgather",
+    "reduce-scatter",
+    "all-to-all",
+    "barrier",
+]
+OPERATIONS = ["sum", "avg", "prod", "min", "max", "and", "or", "xor"]
+TYPES = ["i1", "u1", "i2", "i4", "u4", "i8", "u8", "f2", "bf16", "f4", "f8"]
 
 
 @dataclass(frozen=True)
