@@ -6,9 +6,14 @@ pub mod collective;
 pub mod config;
 pub mod doctor;
 pub mod inspect;
+pub mod doctor;
+pub mod faults;
 pub mod lab;
 #[allow(unsafe_code)]
 pub mod port;
 pub mod reduce;
+pub mod sim;
 pub mod switch;
+pub mod text;
 pub mod wire;
+pub mod worker;

@@ -1,0 +1,446 @@
+//! A worker's side of the protocol: window, resends, and cutting a tensor into messages. It has no
+//! sockets, threads or clock.
+
+mod framing;
+mod handshake;
+mod prober;
+mod tensor;
+mod window;
+
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use zerocopy::{FromBytes, IntoBytes};
+
+pub use self::framing::RoceFraming;
+pub use self::handshake::{Handshake, PathProperties};
+use self::prober::Prober;
+pub use self::tensor::{Buffers, Tensor};
+use self::window::Window;
+use crate::collective::{Call, Chunk, Collective, Disagreement};
+use crate::reduce::DataType;
+use crate::wire::native::{
+    self, Bitmap, Geometry, Header, Key, Kind, Message, Mismatch, OVERHEAD, Outgoing, Probe, Report,
+};
+use crate::wire::{Batch, Hashed, Rank, roce};
+
+/// Which worker of which job this is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    /// The job's key.
+    pub key: Key,
+    /// The worker's rank.
+    pub rank: Rank,
+    /// How many workers the job has.
+    pub workers: usize,
+}
+
+/// What a worker has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    /// Requests sent, not counting resends.
+    pub requests: u64,
+    /// Requests sent again.
+    pub resent: u64,
+    /// Probes sent.
+    pub probes: u64,
+    /// Messages dropped as damaged, or as not for this job.
+    pub rejected: u64,
+    /// Answers dropped because a copy had come before.
+    pub duplicates: u64,
+}
+
+impl std::iter::Sum for Stats {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |a, b| Self {
+            requests: a.requests + b.requests,
+            resent: a.resent + b.resent,
+            probes: a.probes + b.probes,
+            rejected: a.rejected + b.rejected,
+            duplicates: a.duplicates + b.duplicates,
+        })
+    }
+}
+
+/// Why a collective is not moving.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stall {
+    /// These other ranks have not sent their part.
+    WaitingFor(Vec<Rank>),
+    /// The switch answers this rank's probes, but its data does not get through.
+    DataLost(Rank),
+    /// Nothing comes from the switch to this rank.
+    Silence(Rank),
+}
+
+impl fmt::Display for Stall {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::WaitingFor(ranks) => write!(out, "waiting for {}", crate::text::Ranks(ranks)),
+            Self::DataLost(rank) => write!(
+                out,
+                "small packets pass between rank {rank} and the switch, but its data does not: check the MTU on the way"
+            ),
+            Self::Silence(rank) => write!(
+                out,
+                "nothing from the switch reaches rank {rank}: check its link, route and firewall"
+            ),
+        }
+    }
+}
+
+/// The part of a collective that this worker carries.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Part {
+    call: Call,
+    range: Range<u64>,
+    span: usize,
+    sequences: Range<u64>,
+}
+
+impl Part {
+    #[inline]
+    fn chunk(&self, sequence: u64) -> Chunk {
+        let offset = self.range.start + (sequence - self.sequences.start) * self.span as u64;
+        Chunk {
+            call: self.call,
+            offset,
+            span: (self.range.end - offset).min(self.span as u64) as usize,
+        }
+    }
+}
+
+/// How far a rate limit lets a worker catch up after it slept too long.
+const RATE_SLACK: Duration = Duration::from_millis(2);
+
+/// One rank of a native job, on one switch.
+///
+/// For each collective, [`begin`](Self::begin). Then, until it [`is_done`](Self::is_done):
+/// [`transmit`](Self::transmit), wait for a message or the [`deadline`](Self::deadline), and
+/// [`receive`](Self::receive) what came. Every call gets the same tensor.
+#[derive(Clone, Debug)]
+pub struct Worker {
+    identity: Identity,
+    geometry: Geometry,
+    part: Part,
+    window: Window,
+    prober: Prober,
+    /// The latest serial that the switch is known to have sent.
+    horizon: u16,
+    resend: Vec<u64>,
+    staging: Vec<u8>,
+    /// In bits a second.
+    rate_limit: Option<u64>,
+    paced_until: Duration,
+    answered_at: Duration,
+    /// When the latest report came, and the ranks that it waited for.
+    reported: Option<(Duration, Bitmap)>,
+    stats: Stats,
+}
+
+impl Worker {
+    /// A worker of a job that has just started. It sends at most `rate_limit` bits a second.
+    pub fn new(identity: Identity, geometry: Geometry, rate_limit: Option<u64>) -> Self {
+        Self {
+            identity,
+            geometry,
+            part: Part {
+                call: Call::new(Collective::Barrier, DataType::U8, 0),
+                range: 0..0,
+                span: 1,
+                sequences: 0..0,
+            },
+            window: Window::new(&geometry),
+            prober: Prober::default(),
+            horizon: 0,
+            resend: Vec::new(),
+            staging: Vec::new(),
+            rate_limit,
+            paced_until: Duration::ZERO,
+            answered_at: Duration::ZERO,
+            reported: None,
+            stats: Stats::default(),
+        }
+    }
+
+    /// The sizes that the switch granted.
+    pub fn geometry(&self) -> &Geometry {
+        &self.geometry
+    }
+
+    /// What it has done.
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    /// Says what is wrong if this worker's messages are too small for `call`.
+    pub fn check(&self, call: &Call) -> Result<(), String> {
+        let (workers, body) = (self.identity.workers, self.geometry.body_size());
+        if call.max_span(workers, body) == 0 {
+            return Err(format!(
+                "all-to-all on {workers} ranks needs a larger MTU: a message holds {body} bytes"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Starts on `range` of the [extent](Call::extent) of a call that passed
+    /// [`check`](Self::check), once the last is done. Even an empty range takes a message.
+    pub fn begin(&mut self, now: Duration, call: &Call, range: Range<u64>) {
+        assert!(self.is_done(), "one collective at a time");
+        let span = call.max_span(self.identity.workers, self.geometry.body_size());
+        let first = self.window.next();
+        let chunks = (range.end - range.start).div_ceil(span as u64).max(1);
+        self.part = Part {
+            call: *call,
+            range,
+            span,
+            sequences: first..first + chunks,
+        };
+        self.answered_at = now;
+    }
+
+    /// Whether every chunk has its answer.
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.window.base() == self.part.sequences.end
+    }
+
+    /// When the collective began, or last got an answer.
+    pub fn last_progress(&self) -> Duration {
+        self.answered_at
+    }
+
+    /// Why nothing has come since then.
+    pub fn stall(&self, now: Duration) -> Stall {
+        let rank = self.identity.rank;
+        let lately = self
+            .answered_at
+            .max(now.saturating_sub(Duration::from_secs(2)));
+        let Some((_, waiting_for)) = self.reported.filter(|&(at, _)| at >= lately) else {
+            return Stall::Silence(rank);
+        };
+        let others = waiting_for
+            .iter()
+            .map(|rank| rank as Rank)
+            .filter(|&other| other != rank);
+        match Vec::from_iter(others) {
+            others if others.is_empty() => Stall::DataLost(rank),
+            others => Stall::WaitingFor(others),
+        }
+    }
+
+    /// When to call [`transmit`](Self::transmit) even if no message has come.
+    #[inline]
+    pub fn deadline(&self) -> Option<Duration> {
+        let probe = (!self.window.is_empty()).then(|| self.prober.due());
+        let paced = (self.allowance() > 0).then_some(self.paced_until);
+        probe.into_iter().chain(paced).min()
+    }
+
+    /// How many new requests make the next batch.
+    #[inline]
+    fn allowance(&self) -> usize {
+        let left = self.part.sequences.end - self.window.next();
+        self.window
+            .allowance(left.min(batch_size(self.geometry.message_size) as u64) as usize)
+    }
+
+    /// Gives `send` what is due, a super-frame's worth at a time.
+    #[inline]
+    pub fn transmit(
+        &mut self,
+        now: Duration,
+        tensor: &Tensor<'_>,
+        mut send: impl FnMut(&[Outgoing<'_>]),
+    ) {
+        let batch = batch_size(self.geometry.message_size);
+        let mut sequences = ArrayVec::<u64, { Batch::MAX_SEGMENTS }>::new();
+        while !self.resend.is_empty() {
+            let lost = self.resend.drain(..batch.min(self.resend.len()));
+            sequences.extend(lost.filter(|&sequence| self.window.is_unanswered(sequence)));
+            self.stats.resent += sequences.len() as u64;
+            self.send_requests(now, tensor, &sequences, &mut send);
+            sequences.clear();
+        }
+
+        // Behind the resends, so that the report says whether they came.
+        if !self.window.is_empty() && now >= self.prober.due() {
+            let Identity { key, rank, .. } = self.identity;
+            let probe = Probe {
+                id: self.prober.send(now).into(),
+                horizon: self.horizon.into(),
+                wanted: self.window.unanswered(),
+            };
+            let header = Header::new(Kind::Probe, key, rank, self.window.base());
+            self.stats.probes += 1;
+            send(&[Outgoing::new(header, probe.as_bytes())]);
+        }
+
+        while let count @ 1.. = self.allowance()
+            && now >= self.paced_until
+        {
+            if self.window.is_empty() {
+                self.prober.progress(now);
+            }
+            sequences.extend((0..count).map(|_| self.window.send()));
+            self.stats.requests += count as u64;
+            self.send_requests(now, tensor, &sequences, &mut send);
+            sequences.clear();
+        }
+    }
+
+    #[inline]
+    fn send_requests(
+        &mut self,
+        now: Duration,
+        tensor: &Tensor<'_>,
+        sequences: &[u64],
+        send: &mut impl FnMut(&[Outgoing<'_>]),
+    ) {
+        let Identity { key, rank, workers } = self.identity;
+        if tensor.is_staged() {
+            self.staging.resize(Batch::MAX_LEN, 0);
+        }
+        let mut staging = &mut self.staging[..];
+        let mut requests = ArrayVec::<Outgoing<'_>, { Batch::MAX_SEGMENTS }>::new();
+        let mut bytes = 0;
+        for &sequence in sequences {
+            let chunk = self.part.chunk(sequence);
+            let body = if tensor.is_staged() {
+                let body = staging.split_off_mut(..chunk.request_len(rank, workers));
+                let body = body.expect("a batch fits the staging buffer");
+                tensor.stage(&chunk, body);
+                body
+            } else {
+                tensor.body(&chunk)
+            };
+            // An answer may be long where its request is short, and the limit holds both ways.
+            bytes += OVERHEAD + body.len().max(chunk.answer_len(rank, workers));
+            let header = Header::new(Kind::Request, key, rank, sequence);
+            requests.push(Outgoing::new(header.describing(chunk.descriptor()), body));
+        }
+        if !requests.is_empty() {
+            send(&requests);
+        }
+        if let Some(rate) = self.rate_limit {
+            let start = self.paced_until.max(now.saturating_sub(RATE_SLACK));
+            self.paced_until =
+                start + Duration::from_nanos(bytes as u64 * 8_000_000_000 / rate.max(1));
+        }
+    }
+
+    /// Takes a message from the switch. After an error the job is over.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        now: Duration,
+        message: Hashed<'_>,
+        tensor: &mut Tensor<'_>,
+    ) -> Result<(), Disagreement> {
+        let message = Message::parse(message).ok();
+        let accepted = match message.filter(|message| message.header.key() == self.identity.key) {
+            Some(message) => match message.kind {
+                Kind::Answer => self.answer(now, &message, tensor),
+                Kind::Report => self.report(now, &message),
+                Kind::Mismatch => {
+                    let mismatch = Mismatch::ref_from_bytes(message.body).ok();
+                    mismatch
+                        .and_then(Disagreement::decode)
+                        .map_or(Ok(None), Err)?
+                }
+                // Late copies from the handshake.
+                Kind::Challenge | Kind::Welcome => Some(()),
+                _ => None,
+            },
+            None => None,
+        };
+        self.stats.rejected += u64::from(accepted.is_none());
+        Ok(())
+    }
+
+    #[inline]
+    fn answer(
+        &mut self,
+        now: Duration,
+        answer: &Message<'_>,
+        tensor: &mut Tensor<'_>,
+    ) -> Option<()> {
+        let Identity { key, rank, workers } = self.identity;
+        let (sequence, serial) = (answer.header.sequence.get(), answer.header.rank.get());
+        if !self.window.is_unanswered(sequence) {
+            self.stats.duplicates += 1;
+            return Some(());
+        }
+        let chunk = self.part.chunk(sequence);
+        let expected =
+            Header::new(Kind::Answer, key, serial, sequence).describing(chunk.descriptor());
+        if *answer.header != expected || answer.body.len() != chunk.answer_len(rank, workers) {
+            return None;
+        }
+        tensor.place(&chunk, answer.body);
+
+        self.sent_up_to(now, serial.wrapping_sub(1));
+        if native::is_after(serial, self.horizon) {
+            self.horizon = serial;
+        }
+        if sequence == self.window.base() {
+            self.prober.progress(now);
+        }
+        self.window.answer(sequence);
+        self.answered_at = now;
+        if self.window.is_empty() {
+            self.prober.rest();
+        }
+        Some(())
+    }
+
+    /// The switch has sent every answer up to `serial`. Those that have not come are lost.
+    #[inline]
+    fn sent_up_to(&mut self, now: Duration, serial: u16) {
+        if native::is_after(serial, self.horizon) {
+            self.horizon = serial;
+            self.lose(now);
+        }
+    }
+
+    #[cold]
+    fn lose(&mut self, now: Duration) {
+        self.window.lose();
+        self.prober.lose(now);
+    }
+
+    #[cold]
+    fn report(&mut self, now: Duration, message: &Message<'_>) -> Option<()> {
+        let report = Report::ref_from_bytes(message.body).ok()?;
+        let (id, base) = (report.id.get(), message.header.sequence.get());
+        let queued = self.resend.len();
+        let missing = report.missing.iter().map(|offset| base + offset as u64);
+        let probes = self.prober.sent();
+        self.resend
+            .extend(missing.filter(|&sequence| self.window.should_resend(sequence, id, probes)));
+        let requests_lost = self.resend.len() > queued;
+        if requests_lost {
+            self.window.lose();
+        }
+        self.prober.report(now, id, requests_lost);
+
+        // Only a report that is about this window is recent enough for its serial to mean anything.
+        if id != 0
+            && base + self.geometry.slots as u64 > self.window.base()
+            && !self.window.is_empty()
+        {
+            self.reported = Some((now, report.waiting_for));
+            self.sent_up_to(now, report.horizon.get());
+        }
+        Some(())
+    }
+}
+
+/// How many messages of `message_size` bytes fill a super-frame, on any transport.
+#[inline]
+pub fn batch_size(message_size: usize) -> usize {
+    (Batch::MAX_LEN / (message_size + roce::OVERHEAD)).min(Batch::MAX_SEGMENTS)
+}
