@@ -166,6 +166,11 @@ impl Config {
         Ok(self.jobs.len())
     }
 
+    /// How many jobs it has.
+    pub fn job_count(&self) -> usize {
+        self.jobs.len()
+    }
+
     fn install(&self, switch: &mut Switch) -> Result<(), Complaint> {
         let mut memory_left = MAX_MEMORY;
         for (id, table) in (1..).zip(&self.jobs) {
@@ -203,6 +208,15 @@ impl Config {
         let config = Self { settings, jobs };
         config.install(&mut Switch::new(settings))?;
         Ok(config)
+    }
+}
+
+impl std::fmt::Debug for Config {
+    /// Leaves out the jobs, which hold keys.
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Config")
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
     }
 }
 
@@ -442,8 +456,7 @@ mod tests {
             let error = text
                 .replacen(right, wrong, 1)
                 .parse::<Config>()
-                .err()
-                .expect(wrong);
+                .expect_err(wrong);
             assert!(
                 matches!(&error, Error::Line(at, why) if *at == line && why.contains(cause)),
                 "{wrong}: {error}"

@@ -4,16 +4,24 @@ pub mod capture;
 pub mod cli;
 pub mod collective;
 pub mod config;
-pub mod doctor;
-pub mod inspect;
+pub mod control;
 pub mod doctor;
 pub mod faults;
+pub mod group;
+pub mod inspect;
 pub mod lab;
 #[allow(unsafe_code)]
 pub mod port;
 pub mod reduce;
+pub mod server;
 pub mod sim;
 pub mod switch;
 pub mod text;
+pub mod units;
 pub mod wire;
 pub mod worker;
+
+pub use collective::WireFormat;
+pub use group::{Config, Error, Group, Handle, Transport};
+pub use reduce::{DataType, Element, Op};
+pub use server::Server;

@@ -11,7 +11,7 @@ use crate::switch::rdma_sender::QueuePair;
 use crate::switch::{Settings, Switch, WorkerId};
 use crate::wire::native::{FIRST_QPN, Geometry, Key, Outgoing};
 use crate::wire::roce::{Psn, Qpn};
-use crate::wire::{Batch, Hashed, Host, Mac, Packet, Rank, Transmit};
+use crate::wire::{Batch, Direction, Hashed, Host, Mac, Packet, Rank, Transmit};
 use crate::worker::{Handshake, Identity, RoceFraming, Stall, Stats, Tensor, Worker};
 
 const LATENCY: Duration = Duration::from_micros(20);
@@ -172,8 +172,8 @@ impl Program for Collectives<'_> {
     }
 }
 
-/// Sees each packet that the switch gets or sends.
-type Tap = Box<dyn FnMut(Duration, Packet<'_>)>;
+/// Takes each frame that the switch gets or sends, and says whether it wants more.
+type Tap = Box<dyn FnMut(Duration, &[u8]) -> bool>;
 
 /// A switch and the workers of one native job.
 pub struct Rack {
@@ -183,7 +183,7 @@ pub struct Rack {
     network: Network,
     nics: Vec<Nic>,
     workers: Vec<Worker>,
-    tap: Tap,
+    tap: Option<Tap>,
 }
 
 fn host(number: u32) -> Host {
@@ -226,7 +226,7 @@ impl Rack {
             now: Duration::ZERO,
             switch,
             workers: Vec::new(),
-            tap: Box::new(|_, _| {}),
+            tap: None,
             options,
         };
 
@@ -260,9 +260,9 @@ impl Rack {
         Ok(rack)
     }
 
-    /// Shows `tap` each packet that the switch gets or sends from now on.
-    pub fn set_tap(&mut self, tap: impl FnMut(Duration, Packet<'_>) + 'static) {
-        self.tap = Box::new(tap);
+    /// Shows `tap` each frame that the switch gets or sends, for as long as it returns true.
+    pub fn set_tap(&mut self, tap: impl FnMut(Duration, &[u8]) -> bool + 'static) {
+        self.tap = Some(Box::new(tap));
     }
 
     /// Changes what happens on the link of `rank`, toward the switch and from it.
@@ -349,9 +349,18 @@ impl Rack {
             peer: (!self.options.roce).then(|| socket(from)),
             ..Packet::frame(bytes)
         };
-        (self.tap)(now, packet);
+        let own = SocketAddrV4::new(
+            self.switch.settings().host.ip,
+            self.switch.settings().native_port,
+        );
+        let show = |tap: &mut Option<Tap>, packet: Packet<'_>, direction| {
+            tap.take_if(|tap| !tap(now, &packet.as_frame(own, direction)));
+        };
+        show(&mut self.tap, packet, Direction::Up);
         let mut out = |to: Option<WorkerId>, transmit: Transmit<'_, '_>| {
-            transmit.cut(|packet| (self.tap)(now, packet));
+            if self.tap.is_some() {
+                transmit.cut(|packet| show(&mut self.tap, packet, Direction::Down));
+            }
             if let Some(to) = to {
                 self.network.send(now, Hop::Down(to.rank), transmit);
             }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -17,9 +18,12 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Creates the file at `path`, replacing any that is there.
+    /// Creates the file at `path`, replacing any that is there. A new one is for its owner alone,
+    /// since frames hold job keys.
     pub fn create(path: impl AsRef<Path>) -> io::Result<Self> {
-        let file = BufWriter::with_capacity(SNAPLEN, File::create(path)?);
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(0o600);
+        let file = BufWriter::with_capacity(SNAPLEN, options.open(path)?);
         let mut writer = Self { file };
         writer.words(&[
             MICROSECOND_MAGIC,

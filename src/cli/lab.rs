@@ -10,11 +10,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use clap::value_parser;
 
-use super::units::{parse_duration, parse_probability, parse_rate};
 use crate::lab::guest::Machine;
 use crate::lab::processes::{Processes, shell_status};
 use crate::lab::sweeper::{self, Sweeper};
 use crate::lab::{self, Host, Rack, RackOptions};
+use crate::units::{parse_duration, parse_probability, parse_rate};
 
 const CONTROL_PORT: u16 = 50099;
 const MASTER_PORT: &str = "29500";

@@ -1,10 +1,11 @@
 //! The command line: one module for each command, each with its `Args` and its `run`.
 
+mod demo;
 mod doctor;
 mod inspect;
 mod lab;
 mod replay;
-pub mod units;
+mod run;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, IsTerminal};
@@ -31,6 +32,8 @@ enum LogFormat {
 
 #[derive(Subcommand)]
 enum Command {
+    Demo(demo::Args),
+    Run(run::Args),
     Replay(replay::Args),
     Inspect(inspect::Args),
     Lab(lab::Args),
@@ -41,6 +44,8 @@ impl Command {
     /// Runs the command and gives its exit status.
     fn run(self) -> anyhow::Result<u8> {
         match self {
+            Self::Demo(args) => demo::run(args),
+            Self::Run(args) => run::run(args),
             Self::Replay(args) => replay::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Lab(args) => lab::run(args),
@@ -58,7 +63,13 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
             return usage.exit_code() as u8;
         }
     };
-    start_logging(cli.log_format);
+    // The demo's own few lines say what happened.
+    let level = if matches!(cli.command, Command::Demo(_)) {
+        "aggswitch=warn"
+    } else {
+        "aggswitch=info"
+    };
+    start_logging(cli.log_format, level);
     cli.command.run().unwrap_or_else(|error| {
         // `aggswitch inspect FILE | head` is not a failure.
         let kind = error.downcast_ref::<std::io::Error>().map(|e| e.kind());
@@ -70,9 +81,8 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     })
 }
 
-fn start_logging(format: LogFormat) {
-    let filter =
-        EnvFilter::try_from_env("AGGSWITCH_LOG").unwrap_or_else(|_| "aggswitch=info".into());
+fn start_logging(format: LogFormat, level: &str) {
+    let filter = EnvFilter::try_from_env("AGGSWITCH_LOG").unwrap_or_else(|_| level.into());
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)

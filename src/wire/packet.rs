@@ -1,8 +1,19 @@
 //! What crosses a port, in and out.
 
+use std::borrow::Cow;
 use std::net::SocketAddrV4;
 
 use super::{Batch, Envelope, Frame};
+
+/// Which way a packet goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    /// From a worker to the switch.
+    Up,
+    /// From the switch to a worker.
+    Down,
+}
 
 /// A frame or a datagram, in one piece. It may be many that offload keeps together.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +42,19 @@ impl<'a> Packet<'a> {
             peer: Some(peer),
             ..Self::frame(bytes)
         }
+    }
+
+    /// A plain packet as a capture holds it. A datagram gets the headers of its way to or from the
+    /// socket `switch`.
+    pub fn as_frame(&self, switch: SocketAddrV4, direction: Direction) -> Cow<'a, [u8]> {
+        let envelope = match (self.peer, direction) {
+            (None, _) => return self.bytes.into(),
+            (Some(peer), Direction::Up) => Envelope::for_datagram(peer, switch),
+            (Some(peer), Direction::Down) => Envelope::for_datagram(switch, peer),
+        };
+        let mut frame = Vec::new();
+        envelope.enclose(0, self.bytes, &mut frame);
+        frame.into()
     }
 
     /// The segments of `payload`, which is this packet's UDP payload. There is at least one.

@@ -31,6 +31,8 @@ impl Path {
     fn is_same_endpoint(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Roce { host: a, .. }, Self::Roce { host: b, .. }) => a.ip == b.ip,
+            // A worker from a config file is known by its frames, and a live switch reads a socket.
+            (Self::Udp(a), Self::Socket(b)) => (a.host.ip, a.worker_port) == (*b.ip(), b.port()),
             _ => self == other,
         }
     }

@@ -1,0 +1,183 @@
+//! `aggswitch run`: the switch.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config::Config;
+use crate::control::{self, Secret};
+use crate::server::{Attachment, Recording, Server, ServerOptions};
+use crate::switch::DEFAULT_PORT;
+use crate::units::{parse_duration, parse_size};
+use crate::wire::Mac;
+
+/// Run the switch
+///
+/// With neither --bridge nor --iface it serves UDP from an ordinary socket, and needs no privileges.
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("frames").args(["bridge", "iface"]))]
+pub struct Args {
+    /// Attach to this existing bridge, by a port of the switch's own
+    #[arg(long, value_name = "BR")]
+    bridge: Option<String>,
+    /// Attach to this interface
+    #[arg(long, value_name = "IF")]
+    iface: Option<String>,
+    /// The switch's IP there [default: 10.0.0.254 on a bridge, else the interface's]
+    #[arg(long, requires = "frames")]
+    ip: Option<Ipv4Addr>,
+    /// The switch's MAC there [default: made from its IP, or the interface's]
+    #[arg(long, requires = "frames")]
+    mac: Option<Mac>,
+    /// Where workers join; native UDP uses the same port [default: 127.0.0.1:50099]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
+    /// Read the token from this file, and not from AGGSWITCH_TOKEN
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Listen beyond loopback with no token: anyone who can connect may start a job
+    #[arg(long, conflicts_with = "token_file")]
+    no_token: bool,
+    /// Take the switch's addresses, and jobs that need no join, from this TOML file
+    #[arg(long, value_name = "FILE", requires = "frames")]
+    config: Option<PathBuf>,
+    /// Write every packet to this capture
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+    /// The P_Key of RoCE packets [default: 0xffff]
+    #[arg(long, value_parser = parse_partition_key)]
+    pkey: Option<u16>,
+    /// The DSCP of all data packets, the workers' too [default: 0]
+    #[arg(long, value_parser = clap::value_parser!(u8).range(..64))]
+    dscp: Option<u8>,
+    /// What the slots of all jobs may take [default: 2GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<usize>,
+    /// The most that a worker may have unanswered on one thread [default: 256KiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    window: Option<usize>,
+    /// How long a worker may send no heartbeat before it counts as dead [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    heartbeat_timeout: Option<Duration>,
+    /// How many data threads share each native job
+    #[arg(long, default_value_t = 1)]
+    threads: usize,
+    /// Pin the data threads to these cores, in turn
+    #[arg(long, value_name = "CORE,...", value_delimiter = ',')]
+    pin: Vec<usize>,
+    /// Say where the switch is as one line of JSON, once it is ready
+    #[arg(long)]
+    json: bool,
+}
+
+fn parse_partition_key(text: &str) -> Result<u16, String> {
+    let key = match text.to_lowercase().strip_prefix("0x") {
+        Some(digits) => u16::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    let key = key.ok().filter(|key| key & 0x7fff != 0);
+    key.ok_or("a P_Key is 16 bits, such as 0xffff, and its low 15 are not all zero".into())
+}
+
+impl Args {
+    fn options(&self) -> anyhow::Result<ServerOptions> {
+        let load =
+            |path: &PathBuf| Config::load(path).with_context(|| format!("{}", path.display()));
+        let config = self.config.as_ref().map(load).transpose()?;
+        let settings = config.as_ref().map(|config| config.settings);
+        let defaults = ServerOptions::default();
+
+        let mut fabric = settings.map_or(defaults.fabric, |settings| settings.fabric);
+        fabric.partition_key = self.pkey.unwrap_or(fabric.partition_key);
+        fabric.dscp = self.dscp.unwrap_or(fabric.dscp);
+        let port = settings.map_or(DEFAULT_PORT, |settings| settings.native_port);
+        let heartbeat_timeout = self.heartbeat_timeout.unwrap_or(defaults.heartbeat_timeout);
+        ensure!(
+            heartbeat_timeout.as_secs() >= 2,
+            "heartbeats come each second, so their timeout is at least 2s"
+        );
+        ensure!(
+            self.mac.is_none_or(Mac::is_unicast),
+            "--mac is not the MAC address of a host"
+        );
+        Ok(ServerOptions {
+            attachment: match (&self.bridge, &self.iface) {
+                (Some(bridge), _) => Attachment::Bridge(bridge.clone()),
+                (_, Some(interface)) => Attachment::Interface(interface.clone()),
+                _ => Attachment::Socket,
+            },
+            ip: self.ip.or(settings.map(|settings| settings.host.ip)),
+            mac: self.mac.or(settings.map(|settings| settings.host.mac)),
+            fabric,
+            listen: match &self.listen {
+                Some(listen) => control::client::resolve(listen)?,
+                None => SocketAddrV4::new(Ipv4Addr::LOCALHOST, port),
+            },
+            token: if self.no_token {
+                None
+            } else {
+                Secret::token(self.token_file.as_deref())?
+            },
+            open: self.no_token,
+            config,
+            memory: self.memory.map_or(defaults.memory, |bytes| bytes as u64),
+            window: self.window.unwrap_or(defaults.window),
+            heartbeat_timeout,
+            threads: self.threads,
+            cores: self.pin.clone(),
+        })
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<u8> {
+    // Each worker takes a connection and, over UDP, a socket.
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    let _ = setrlimit(Resource::Nofile, files);
+
+    control::runtime()?.block_on(async {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let server = Server::start(args.options()?)?;
+        let recording = args.pcap.as_deref().map(|path| server.record(path)).transpose()?;
+        announce(&server, args.json);
+        while !server.has_failed() {
+            tokio::select! {
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+                () = tokio::time::sleep(Duration::from_secs(1)) => recording.iter().for_each(Recording::flush),
+            }
+        }
+        let failed = server.has_failed();
+        drop(server);
+        recording.map(Recording::finish).transpose()?;
+        if failed {
+            bail!("a thread of the switch stopped");
+        }
+        Ok(0)
+    })
+}
+
+fn announce(server: &Server, json: bool) {
+    let data = &server.control().data;
+    let (listen, frames) = (server.address(), data.frames.as_ref());
+    if json {
+        let ready = serde_json::json!({
+            "listen": listen,
+            "udp": data.udp,
+            "port": frames.map(|frames| &frames.name),
+            "ip": frames.map(|frames| frames.host.ip),
+            "mac": frames.map(|frames| frames.host.mac.to_string()),
+            "mtu": frames.map(|frames| frames.mtu),
+        });
+        println!("{ready}");
+    } else if let Some(frames) = frames {
+        let (ip, mac, port, mtu) = (frames.host.ip, frames.host.mac, &frames.name, frames.mtu);
+        tracing::info!(%listen, %ip, %mac, %port, mtu, "serving RoCEv2 and UDP");
+    } else {
+        tracing::info!(%listen, "serving UDP");
+    }
+}

@@ -1,0 +1,344 @@
+//! The switch's end of a native worker's control stream, from its join to its leaving or death.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+use tokio::time::{Instant, MissedTickBehavior};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::proto::switch_event::Event as Reply;
+use super::proto::worker_event::Event;
+use super::proto::{self, SwitchEvent, WorkerEvent, jobs_server::Jobs};
+use super::registry::{Events, Readiness, check_join};
+use super::{Control, HEARTBEAT};
+use crate::server::Engine;
+use crate::switch::native::{Path, RoceTarget};
+use crate::switch::rdma_sender::QueuePair;
+use crate::switch::{JobId, WorkerId};
+use crate::text::printable;
+use crate::wire::Rank;
+use crate::wire::native::{Geometry, Key};
+use crate::wire::roce::{Psn, Qpn};
+
+pub(super) struct Service(pub Arc<Control>);
+
+#[tonic::async_trait]
+impl Jobs for Service {
+    type JoinStream = UnboundedReceiverStream<Result<SwitchEvent, Status>>;
+
+    async fn join(
+        &self,
+        request: Request<Streaming<WorkerEvent>>,
+    ) -> Result<Response<Self::JoinStream>, Status> {
+        self.0.check_token(&request)?;
+        let address = request.remote_addr().map(|address| address.ip());
+        let mut stream = request.into_inner();
+        let first = tokio::time::timeout(self.0.options.heartbeat_timeout, stream.message()).await;
+        let Some(Event::Join(join)) = first.unwrap_or(Ok(None))?.and_then(|event| event.event)
+        else {
+            return Err(Status::invalid_argument(
+                "a control stream starts with a join",
+            ));
+        };
+        let (events, replies) = mpsc::unbounded_channel();
+        let seat = Seat::take(Arc::clone(&self.0), join, address, events)?;
+        tokio::spawn(seat.attend(stream));
+        Ok(Response::new(replies.into()))
+    }
+}
+
+/// One rank's place in a job.
+struct Seat {
+    control: Arc<Control>,
+    id: WorkerId,
+    key: Key,
+    /// The job holds the stream open, so that it closes when the job ends.
+    events: mpsc::WeakUnboundedSender<Result<SwitchEvent, Status>>,
+    /// Whether it speaks RoCE, once it has registered.
+    roce: Option<bool>,
+}
+
+impl Seat {
+    fn take(
+        control: Arc<Control>,
+        join: proto::Join,
+        address: Option<IpAddr>,
+        events: Events,
+    ) -> Result<Self, Status> {
+        check_join(&join.job, join.rank.into(), join.workers.into())
+            .map_err(Status::invalid_argument)?;
+        let (workers, weak) = (join.workers as usize, events.downgrade());
+        let cookie_secret =
+            getrandom::u64().map_err(|error| Status::internal(error.to_string()))?;
+        let (id, key, is_new) = {
+            let mut registry = control.registry();
+            let memory = control.reservation(workers, registry.free());
+            registry.admit(join, (address, events), memory)?
+        };
+        for engine in control.data.engines.iter().filter(|_| is_new) {
+            engine.send(move |engine| {
+                _ = engine
+                    .switch
+                    .add_native_job(id.job, key, workers, cookie_secret)
+            });
+        }
+
+        let data = &control.data;
+        let admitted = proto::Admitted {
+            key: key.0,
+            udp_ip: if data.has_own_stack {
+                data.udp[0].ip().to_bits()
+            } else {
+                0
+            },
+            udp_ports: data
+                .udp
+                .iter()
+                .map(|address| address.port().into())
+                .collect(),
+            roce: data.frames.as_ref().map(|frames| proto::RocePort {
+                mac: frames.host.mac.0.into(),
+                ip: frames.host.ip.to_bits(),
+                partition_key: data.fabric.partition_key.into(),
+            }),
+            dscp: data.fabric.dscp.into(),
+        };
+        let seat = Self {
+            control,
+            id,
+            key,
+            events: weak,
+            roce: None,
+        };
+        seat.reply(Reply::Admitted(admitted));
+        Ok(seat)
+    }
+
+    /// Says whether the job is still there to reply for.
+    fn reply(&self, event: Reply) -> bool {
+        let event = Some(event);
+        self.events
+            .upgrade()
+            .is_some_and(|events| events.send(Ok(SwitchEvent { event })).is_ok())
+    }
+
+    async fn attend(mut self, mut stream: Streaming<WorkerEvent>) {
+        const GONE: &str = "died: its connection to the switch closed";
+        let patience = self.control.options.heartbeat_timeout;
+        let mut ticks = tokio::time::interval(HEARTBEAT);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut heard = Instant::now();
+        let fate = loop {
+            let event = tokio::select! {
+                biased;
+                event = stream.message() => event,
+                _ = ticks.tick() => {
+                    if heard.elapsed() > patience {
+                        break format!("sent no heartbeat for {patience:?}: it is stopped, or cut off from the switch");
+                    }
+                    if self.reply(Reply::Heartbeat(self.heartbeat())) { continue } else { break GONE.into() }
+                }
+            };
+            heard = Instant::now();
+            let outcome = match event.ok().flatten().map(|event| event.event) {
+                Some(Some(Event::Register(register))) if self.roce.is_none() => {
+                    self.register(register).await
+                }
+                Some(Some(Event::Ready(ready))) => self.ready(ready).await,
+                Some(Some(Event::Leave(leave))) => {
+                    return self.control.leave(self.id, leave.collectives);
+                }
+                Some(Some(Event::Fail(reason))) => Err(format!("failed: {}", printable(&reason))),
+                Some(Some(Event::Heartbeat(_)) | None) => Ok(()),
+                Some(Some(Event::Join(_) | Event::Register(_))) => Err("joined twice".into()),
+                None => Err(GONE.into()),
+            };
+            if let Err(fate) = outcome {
+                break fate;
+            }
+        };
+        let WorkerId { job, rank } = self.id;
+        self.control
+            .end_job(job, Some(rank), &format!("rank {rank} {fate}"));
+    }
+
+    fn heartbeat(&self) -> proto::Heartbeat {
+        let mut registry = self.control.registry();
+        let forming = registry.job(self.id.job).filter(|job| !job.started);
+        let absent = forming.map(|job| job.absent().map(u32::from).collect());
+        proto::Heartbeat {
+            absent: absent.unwrap_or_default(),
+        }
+    }
+
+    async fn register(&mut self, register: proto::Register) -> Result<(), String> {
+        let (data, key, rank) = (&self.control.data, self.key, self.id.rank);
+        let targets: Option<Vec<_>> = register.targets.iter().map(roce_target).collect();
+        let lanes = if data.frames.is_some() {
+            data.engines.len()
+        } else {
+            0
+        };
+        let targets = targets.filter(|targets| [0, lanes].contains(&targets.len()));
+        let targets = targets.ok_or("registered queue pairs that this switch cannot write to")?;
+        self.roce = Some(!targets.is_empty());
+        let register = move |lane: usize, engine: &mut Engine| {
+            let job = engine.switch.native_job(key);
+            job.map(|job| job.register(rank, targets.get(lane).copied()))
+        };
+        data.ask_all(register).await;
+        self.reply(Reply::Registered(proto::Registered {}));
+        Ok(())
+    }
+
+    async fn ready(&mut self, ready: proto::Ready) -> Result<(), String> {
+        let (control, key, WorkerId { job: id, rank }) = (&self.control, self.key, self.id);
+        let readiness = Readiness {
+            message_size: ready.message_size as usize,
+            capacity: ready.capacity as usize,
+            batches: ready.batches,
+            roce: self.roce.ok_or("was ready before it registered")?,
+        };
+        Geometry::new(readiness.message_size, 1)
+            .check()
+            .map_err(|why| format!("was refused: {why}"))?;
+        let settle = move |_, engine: &mut Engine| settle(engine, key, rank, ready.batches);
+        let settled = control.data.ask_all(settle).await.unwrap_or_default();
+        settled.into_iter().collect::<Result<(), _>>()?;
+
+        let (geometry, started) = {
+            let mut registry = control.registry();
+            let reserved = registry.reserved(id);
+            let Some(job) = registry.job(id).filter(|job| !job.started) else {
+                return Ok(());
+            };
+            job.members[usize::from(rank)]
+                .as_mut()
+                .expect("it was seated")
+                .ready = Some(readiness);
+            let ranks: Option<Vec<_>> = job
+                .members
+                .iter()
+                .map(|member| member.as_ref()?.ready)
+                .collect();
+            let Some(ranks) = ranks else {
+                return Ok(());
+            };
+            job.started = true;
+            let (geometry, memory) = control.grant(&ranks, reserved);
+            let Geometry {
+                message_size,
+                window,
+                ..
+            } = geometry;
+            tracing::info!(id, name = ?job.name, workers = ranks.len(), message_size, window, "job started");
+            registry.trim(id, memory);
+            let start = move |_, engine: &mut Engine| {
+                engine.switch.native_job(key).map(|job| job.start(geometry))
+            };
+            (geometry, control.data.ask_all(start))
+        };
+        started
+            .await
+            .ok_or("found that a data thread of the switch has stopped")?;
+        if let Some(job) = control.registry().job(id) {
+            job.tell(&Reply::Start(proto::Start {
+                message_size: geometry.message_size as u32,
+                window: geometry.window as u32,
+                slots: geometry.slots as u32,
+            }));
+        }
+        Ok(())
+    }
+}
+
+fn roce_target(target: &proto::RoceTarget) -> Option<RoceTarget> {
+    let source_port = u16::try_from(target.source_port).ok()?;
+    Some(RoceTarget {
+        queue_pair: QueuePair {
+            qpn: Qpn::new(target.qpn)?,
+            psn: Psn::wrapping(target.psn),
+            source_port: (source_port != 0).then_some(source_port),
+        },
+        rkey: target.rkey,
+        address: target.address,
+        entries: target.entries,
+        stride: target.stride,
+    })
+}
+
+/// Makes a thread ready for a rank that has finished its handshake.
+fn settle(engine: &mut Engine, key: Key, rank: Rank, batches: bool) -> Result<(), String> {
+    let Some(job) = engine.switch.native_job(key) else {
+        return Ok(());
+    };
+    job.set_batches(rank, batches);
+    match job
+        .path(rank)
+        .ok_or("was ready before it confirmed its address")?
+    {
+        Path::Socket(peer) => (engine.port.connect(peer))
+            .map_err(|error| format!("got no socket from the switch: {error}")),
+        _ => Ok(()),
+    }
+}
+
+impl Control {
+    fn leave(&self, WorkerId { job: id, rank }: WorkerId, collectives: u64) {
+        let mut registry = self.registry();
+        let Some(job) = registry.job(id) else { return };
+        job.members[usize::from(rank)]
+            .as_mut()
+            .expect("it was seated")
+            .leave();
+        // Only the earliest leaver can be missed, so a large job's end costs few messages.
+        if job.started && collectives < job.left_after {
+            job.left_after = collectives;
+            job.tell(&Reply::Left(proto::Left {
+                rank: rank.into(),
+                collectives,
+            }));
+        }
+        let (started, is_over) = (
+            job.started,
+            job.members.iter().flatten().all(|member| member.has_left()),
+        );
+        drop(registry);
+        if !started {
+            self.end_job(
+                id,
+                Some(rank),
+                &format!("rank {rank} left before the job started"),
+            );
+        } else if is_over {
+            self.end_job(id, None, "every rank has left");
+        }
+    }
+
+    /// Tells a native job's ranks why it is over, closes their streams and frees its memory.
+    pub(super) fn end_job(&self, id: JobId, culprit: Option<Rank>, reason: &str) {
+        let Some(job) = self.registry().release(id) else {
+            return;
+        };
+        tracing::info!(id, name = ?job.name, reason, "job ended");
+        job.tell(&Reply::Ended(proto::Ended {
+            rank: culprit.map(u32::from),
+            reason: reason.into(),
+        }));
+        let (key, workers) = (job.key, job.members.len() as Rank);
+        for engine in &self.data.engines {
+            engine.send(move |engine| {
+                for rank in 0..workers {
+                    if let Some(Path::Socket(peer)) =
+                        engine.switch.native_job(key).and_then(|job| job.path(rank))
+                    {
+                        engine.port.disconnect(peer);
+                    }
+                }
+                engine.switch.remove_job(id);
+            });
+        }
+    }
+}

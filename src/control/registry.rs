@@ -1,0 +1,286 @@
+//! Who is in which native job, and the memory budget that all jobs share.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Instant;
+
+use tokio::sync::mpsc;
+use tonic::Status;
+
+use super::Secret;
+use super::proto::switch_event::Event;
+use super::proto::{Join, SwitchEvent};
+use crate::switch::{JobId, WorkerId};
+use crate::wire::Rank;
+use crate::wire::native::{Key, MAX_WORKERS};
+
+/// The most jobs on one switch.
+pub const MAX_JOBS: usize = 256;
+/// The longest name of a job, in bytes.
+pub const MAX_NAME: usize = 256;
+
+/// A worker's control stream. Only its own heartbeats wait for room, and the rest are few.
+pub(super) type Events = mpsc::UnboundedSender<Result<SwitchEvent, Status>>;
+
+/// What a rank's handshake found.
+#[derive(Clone, Copy, Debug)]
+pub struct Readiness {
+    /// The longest message that passed.
+    pub message_size: usize,
+    /// How many messages it can hold.
+    pub capacity: usize,
+    /// Whether super-frames passed.
+    pub batches: bool,
+    /// Whether it speaks RoCE.
+    pub roce: bool,
+}
+
+/// A rank that has joined.
+#[derive(Debug)]
+pub struct Member {
+    /// Where its control stream comes from.
+    pub address: Option<IpAddr>,
+    /// What its handshake found, once it has finished.
+    pub ready: Option<Readiness>,
+    /// Its control stream, until it leaves.
+    events: Option<Events>,
+}
+
+impl Member {
+    /// Whether it has left, cleanly.
+    pub fn has_left(&self) -> bool {
+        self.events.is_none()
+    }
+
+    pub(super) fn leave(&mut self) {
+        self.events = None;
+    }
+}
+
+/// A native job.
+#[derive(Debug)]
+pub struct Job {
+    /// Its number.
+    pub id: JobId,
+    /// Its name, as its creator gave it. It may hold any characters.
+    pub name: String,
+    /// When its first rank joined.
+    pub created: Instant,
+    /// Whether all its ranks have been ready.
+    pub started: bool,
+    /// Its ranks.
+    pub members: Vec<Option<Member>>,
+    pub(super) key: Key,
+    /// The fewest collectives after which a rank has left.
+    pub(super) left_after: u64,
+    secret: Option<Secret>,
+    stripe: String,
+}
+
+impl Job {
+    /// The ranks that are not ready.
+    pub fn absent(&self) -> impl Iterator<Item = Rank> {
+        let is_ready = |member: &Option<Member>| member.as_ref().is_some_and(|m| m.ready.is_some());
+        (0..)
+            .zip(&self.members)
+            .filter(move |(_, member)| !is_ready(member))
+            .map(|(rank, _)| rank)
+    }
+
+    /// Sends `event` to every rank that is still there.
+    pub(super) fn tell(&self, event: &Event) {
+        for events in self
+            .members
+            .iter()
+            .flatten()
+            .filter_map(|member| member.events.as_ref())
+        {
+            let _ = events.send(Ok(SwitchEvent {
+                event: Some(event.clone()),
+            }));
+        }
+    }
+
+    /// Who is `rank` now, if anyone.
+    fn holder(&self, rank: u32) -> Option<&Member> {
+        self.members
+            .get(rank as usize)?
+            .as_ref()
+            .filter(|member| !member.has_left())
+    }
+
+    fn check_secret(&self, join: &Join) -> Result<(), Status> {
+        let name = &self.name;
+        match &self.secret {
+            Some(secret) if !secret.matches(&join.secret) => {
+                Err(Status::permission_denied(format!(
+                    "job {name:?} has a secret, and this is not it: check AGGSWITCH_JOB_SECRET"
+                )))
+            }
+            // Or a stranger could create the job first, and be in it.
+            None if !join.secret.is_empty() => Err(Status::permission_denied(format!(
+                "job {name:?} was created with no secret, and this rank has one"
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The jobs of one switch.
+#[derive(Debug)]
+pub struct Registry {
+    budget: u64,
+    /// The memory of every job, of either dialect.
+    reserved: BTreeMap<JobId, u64>,
+    last_id: JobId,
+    jobs: BTreeMap<JobId, Job>,
+}
+
+impl Registry {
+    pub(super) fn new(budget: u64) -> Self {
+        Self {
+            budget,
+            reserved: BTreeMap::new(),
+            last_id: 0,
+            jobs: BTreeMap::new(),
+        }
+    }
+
+    /// The native jobs, oldest first.
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.values()
+    }
+
+    pub(super) fn job(&mut self, id: JobId) -> Option<&mut Job> {
+        self.jobs.get_mut(&id)
+    }
+
+    /// The bytes that no job has been promised.
+    pub fn free(&self) -> u64 {
+        self.budget - self.reserved.values().sum::<u64>()
+    }
+
+    /// The bytes that a job has been promised.
+    pub fn reserved(&self, id: JobId) -> u64 {
+        self.reserved.get(&id).copied().unwrap_or(0)
+    }
+
+    /// Sets `bytes` aside for a new job of either dialect, and gives it a number.
+    pub fn reserve(&mut self, bytes: u64) -> Result<JobId, Status> {
+        if self.reserved.len() >= MAX_JOBS {
+            return Err(Status::resource_exhausted(format!(
+                "the switch has its limit of {MAX_JOBS} jobs"
+            )));
+        }
+        if bytes > self.free() {
+            let [needed, free, budget] =
+                [bytes, self.free(), self.budget].map(|bytes| bytes as f64 / f64::from(1 << 20));
+            return Err(Status::resource_exhausted(format!(
+                "the job needs {needed:.1} MiB, and {free:.1} of the switch's {budget:.1} MiB are free (run --memory sets that)"
+            )));
+        }
+        self.last_id += 1;
+        self.reserved.insert(self.last_id, bytes);
+        Ok(self.last_id)
+    }
+
+    /// Gives back what a job was promised beyond `bytes`.
+    pub(super) fn trim(&mut self, id: JobId, bytes: u64) {
+        self.reserved
+            .entry(id)
+            .and_modify(|reserved| *reserved = bytes.min(*reserved));
+    }
+
+    /// Gives back a job's memory and, if it is native, takes it off the list.
+    pub fn release(&mut self, id: JobId) -> Option<Job> {
+        self.reserved.remove(&id);
+        self.jobs.remove(&id)
+    }
+
+    /// Seats a worker, and says whether that made a new job, for which `memory` was set aside.
+    pub(super) fn admit(
+        &mut self,
+        join: Join,
+        (address, events): (Option<IpAddr>, Events),
+        memory: u64,
+    ) -> Result<(WorkerId, Key, bool), Status> {
+        let Join {
+            job: name,
+            rank,
+            workers,
+            ..
+        } = &join;
+        // A job that has started gives up its name rank by rank, as they leave.
+        let mut forming = None;
+        for job in self.jobs.values().filter(|job| job.name == *name) {
+            if job.started && job.holder(*rank).is_none() {
+                continue;
+            }
+            job.check_secret(&join)?;
+            if let Some(holder) = job.holder(*rank) {
+                let from = holder
+                    .address
+                    .map(|ip| format!(", from {ip}"))
+                    .unwrap_or_default();
+                return Err(Status::already_exists(format!(
+                    "rank {rank} of job {name:?} has joined already{from}"
+                )));
+            }
+            if job.members.len() != *workers as usize {
+                let theirs = job.members.len();
+                return Err(Status::failed_precondition(format!(
+                    "job {name:?} has {theirs} workers, and rank {rank} says {workers}"
+                )));
+            }
+            if job.stripe != join.stripe {
+                return Err(Status::failed_precondition(format!(
+                    "ranks of job {name:?} list their switches differently: this is {:?} for rank {rank} and {:?} for others",
+                    join.stripe, job.stripe
+                )));
+            }
+            forming = Some(job.id);
+        }
+
+        let key = Key(getrandom::u64().map_err(|error| Status::internal(error.to_string()))?);
+        let id = forming.map_or_else(|| self.reserve(memory), Ok)?;
+        let job = self.jobs.entry(id).or_insert_with(|| Job {
+            id,
+            name: name.clone(),
+            created: Instant::now(),
+            started: false,
+            members: (0..*workers).map(|_| None).collect(),
+            key,
+            left_after: u64::MAX,
+            secret: Secret::new(&join.secret),
+            stripe: join.stripe.clone(),
+        });
+        job.members[*rank as usize] = Some(Member {
+            address,
+            ready: None,
+            events: Some(events),
+        });
+        let rank = *rank as Rank;
+        Ok((WorkerId { job: id, rank }, job.key, forming.is_none()))
+    }
+}
+
+/// Says what is wrong if no switch could take this rank of this job.
+pub fn check_join(name: &str, rank: u64, workers: u64) -> Result<(), String> {
+    if !(1..=MAX_NAME).contains(&name.len()) {
+        Err(format!(
+            "a job's name has 1 to {MAX_NAME} bytes, not {}",
+            name.len()
+        ))
+    } else if !(1..=MAX_WORKERS as u64).contains(&workers) {
+        Err(format!(
+            "a job has 1 to {MAX_WORKERS} workers, not {workers}"
+        ))
+    } else if rank >= workers {
+        Err(format!(
+            "the ranks of a job of {workers} are 0 to {}, not {rank}",
+            workers - 1
+        ))
+    } else {
+        Ok(())
+    }
+}

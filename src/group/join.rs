@@ -1,0 +1,281 @@
+//! Joining: from a [`Config`] to a lane through each thread of each switch.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::{Duration, Instant};
+
+use super::lanes::{CHECK_EVERY, Lane};
+use super::session::Session;
+use super::{Config, Error, Transport};
+use crate::control::proto::switch_event::Event as Reply;
+use crate::control::proto::worker_event::Event;
+use crate::control::registry::check_join;
+use crate::control::{Secret, client, proto};
+use crate::port::link::{Link, SocketLink};
+use crate::switch::Fabric;
+use crate::switch::native::RoceTarget;
+use crate::text::Ranks;
+use crate::wire::native::{FIRST_QPN, Geometry, Key};
+use crate::wire::roce::Qpn;
+use crate::wire::{Host, Mac, Rank};
+use crate::worker::{Handshake, Identity, PathProperties, Worker};
+
+/// How long the data path may stay silent at a join, though the control plane answers.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Joins every switch, and returns when all ranks have.
+pub(super) fn join(config: &Config) -> Result<(Session, Vec<Lane>), Error> {
+    check_join(&config.job, config.rank as u64, config.workers as u64).map_err(Error::Invalid)?;
+    let (names, weights): (Vec<_>, Vec<_>) = config.weighted_switches()?.into_iter().unzip();
+    let addresses = names.into_iter().map(client::resolve);
+    let addresses: Vec<_> = addresses
+        .collect::<Result<_, _>>()
+        .map_err(|error| Error::Switch(error.to_string()))?;
+    let joining = Joining {
+        session: Session::open(&addresses, config.token.as_ref())?,
+        config,
+        began: Instant::now(),
+    };
+    match joining.lanes(&addresses, &weights) {
+        Ok(lanes) => Ok((joining.session, lanes)),
+        Err(error) => Err(joining.session.fail(error)),
+    }
+}
+
+struct Joining<'a> {
+    config: &'a Config,
+    session: Session,
+    began: Instant,
+}
+
+impl Joining<'_> {
+    fn lanes(&self, addresses: &[SocketAddrV4], weights: &[u16]) -> Result<Vec<Lane>, Error> {
+        let Config { rank, workers, .. } = *self.config;
+        for switch in 0..addresses.len() {
+            let join = proto::Join {
+                job: self.config.job.clone(),
+                rank: rank as u32,
+                workers: workers as u32,
+                secret: self
+                    .config
+                    .secret
+                    .as_ref()
+                    .map_or(&[][..], Secret::expose)
+                    .into(),
+                stripe: format!("switch {} of weights {weights:?}", switch + 1),
+            };
+            self.session.send(switch, Event::Join(join));
+        }
+
+        let (mut opened, mut count) = (Vec::new(), 0);
+        for (switch, &address) in addresses.iter().enumerate() {
+            let Reply::Admitted(admitted) = self.reply(switch)? else {
+                return Err(out_of_turn(address));
+            };
+            let identity = Identity {
+                key: Key(admitted.key),
+                rank: rank as Rank,
+                workers,
+            };
+            let links = self.open(switch, address, &admitted, identity, count)?;
+            count += links.len();
+            opened.push((identity, links));
+        }
+
+        let total_weight: u64 = weights.iter().copied().map(u64::from).sum();
+        let mut lanes = Vec::new();
+        for (switch, (identity, links)) in opened.into_iter().enumerate() {
+            let Reply::Start(start) = self.reply(switch)? else {
+                return Err(out_of_turn(addresses[switch]));
+            };
+            let geometry = Geometry {
+                message_size: start.message_size as usize,
+                window: start.window as usize,
+                slots: start.slots as usize,
+            };
+            geometry.check().map_err(Error::Switch)?;
+            // A switch's threads share its weight, and all lanes the rate limit.
+            let weight = (u64::from(weights[switch]) << 16) / links.len() as u64;
+            let share = |rate| {
+                (u128::from(rate) * u128::from(weight) / u128::from(total_weight << 16)) as u64
+            };
+            lanes.extend(links.into_iter().map(|link| Lane {
+                worker: Worker::new(identity, geometry, self.config.rate_limit.map(share)),
+                link,
+                weight,
+            }));
+        }
+        Ok(lanes)
+    }
+
+    /// Opens, registers and tries a link to each thread of one switch, after `before` others.
+    fn open(
+        &self,
+        switch: usize,
+        address: SocketAddrV4,
+        admitted: &proto::Admitted,
+        identity: Identity,
+        before: usize,
+    ) -> Result<Vec<Box<dyn Link>>, Error> {
+        let open = |thread| {
+            let source_port = self
+                .config
+                .source_port
+                .map(|first| first.wrapping_add((before + thread) as u16));
+            open_link(self.config, address, admitted, thread, source_port)
+        };
+        let mut links: Vec<_> = (0..admitted.udp_ports.len())
+            .map(open)
+            .collect::<Result<_, _>>()?;
+        let targets = links
+            .iter()
+            .filter_map(|link| link.target())
+            .map(describe)
+            .collect();
+        self.session
+            .send(switch, Event::Register(proto::Register { targets }));
+        if links.is_empty() || !matches!(self.reply(switch)?, Reply::Registered(_)) {
+            return Err(out_of_turn(address));
+        }
+
+        let mut ready = proto::Ready {
+            message_size: u32::MAX,
+            capacity: u32::MAX,
+            batches: true,
+        };
+        for link in &mut links {
+            let path = self.shake_hands(identity, link.as_mut(), address)?;
+            link.set_batches(path.batches);
+            ready.message_size = ready.message_size.min(path.message_size as u32);
+            ready.capacity = ready.capacity.min(link.capacity(path.message_size) as u32);
+            ready.batches &= path.batches;
+        }
+        self.session.send(switch, Event::Ready(ready));
+        Ok(links)
+    }
+
+    fn shake_hands(
+        &self,
+        identity: Identity,
+        link: &mut dyn Link,
+        switch: SocketAddrV4,
+    ) -> Result<PathProperties, Error> {
+        let (mut handshake, began) = (Handshake::new(identity, link.sizes()), Instant::now());
+        loop {
+            self.check()?;
+            let mut sent = Ok(());
+            handshake.transmit(began.elapsed(), |messages| sent = link.send(messages));
+            sent?;
+            let any = link.receive(&mut |message| handshake.receive(message))?;
+            if let Some(path) = handshake.outcome() {
+                return Ok(path);
+            }
+            if began.elapsed() > HANDSHAKE_TIMEOUT.min(self.config.timeout) {
+                let (rank, transport) = (identity.rank, self.config.transport);
+                let refusal = link
+                    .refusal()
+                    .map(|error| format!(" (sending said: {error})"))
+                    .unwrap_or_default();
+                return Err(Error::Switch(format!(
+                    "nothing seen from rank {rank}: it joined the switch at {switch}, but no {transport} packet gets there and back{refusal}. Check the route, the firewall and the MTU, and for RoCE the GID and P_Key"
+                )));
+            }
+            if !any && let Some(descriptor) = link.prepare_to_wait()? {
+                let wait = handshake.deadline().saturating_sub(began.elapsed());
+                crate::port::wait([descriptor].into_iter(), wait.min(CHECK_EVERY))?;
+            }
+        }
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        self.session.fate.check()?;
+        match &self.config.interrupt {
+            Some(interrupt) if interrupt.0() => Err(Error::Interrupted),
+            _ => Ok(()),
+        }
+    }
+
+    fn reply(&self, switch: usize) -> Result<Reply, Error> {
+        loop {
+            if let Some(reply) = self.session.reply(switch, CHECK_EVERY) {
+                return Ok(reply);
+            }
+            self.check()?;
+            if self.began.elapsed() > self.config.timeout {
+                let waiting_for = self.session.fate.absent();
+                let reason = match waiting_for.is_empty() {
+                    true => format!("waiting for job {:?} to start", self.config.job),
+                    false => format!(
+                        "waiting for {} to join job {:?}",
+                        Ranks(&waiting_for),
+                        self.config.job
+                    ),
+                };
+                return Err(Error::Timeout {
+                    after: self.config.timeout,
+                    waiting_for,
+                    reason,
+                });
+            }
+        }
+    }
+}
+
+fn open_link(
+    config: &Config,
+    control: SocketAddrV4,
+    admitted: &proto::Admitted,
+    thread: usize,
+    source_port: Option<u16>,
+) -> Result<Box<dyn Link>, Error> {
+    let dscp = admitted.dscp as u8;
+    if config.transport == Transport::Udp {
+        let ip = Some(Ipv4Addr::from_bits(admitted.udp_ip)).filter(|ip| !ip.is_unspecified());
+        let switch = SocketAddrV4::new(
+            ip.unwrap_or(*control.ip()),
+            admitted.udp_ports[thread] as u16,
+        );
+        return Ok(Box::new(SocketLink::udp(switch, source_port, dscp)?));
+    }
+    let Some(roce) = &admitted.roce else {
+        return Err(Error::Refused(format!(
+            "the switch at {control} serves only UDP: RoCE needs it to run with --bridge or --iface"
+        )));
+    };
+    let switch = Host {
+        mac: Mac(roce
+            .mac
+            .as_slice()
+            .try_into()
+            .map_err(|_| out_of_turn(control))?),
+        ip: Ipv4Addr::from_bits(roce.ip),
+    };
+    let qpn = Qpn::wrapping(FIRST_QPN.get() + thread as u32);
+    let fabric = Fabric {
+        partition_key: roce.partition_key as u16,
+        dscp,
+    };
+    Ok(Box::new(SocketLink::roce(
+        switch,
+        qpn,
+        fabric,
+        source_port,
+    )?))
+}
+
+fn describe(target: RoceTarget) -> proto::RoceTarget {
+    proto::RoceTarget {
+        qpn: target.queue_pair.qpn.get(),
+        psn: target.queue_pair.psn.get(),
+        source_port: target.queue_pair.source_port.unwrap_or(0).into(),
+        rkey: target.rkey,
+        address: target.address,
+        entries: target.entries,
+        stride: target.stride,
+    }
+}
+
+fn out_of_turn(switch: SocketAddrV4) -> Error {
+    Error::Switch(format!(
+        "the switch at {switch} does not follow the join protocol"
+    ))
+}

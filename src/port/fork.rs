@@ -1,0 +1,111 @@
+//! Keeps sockets out of forked children.
+//!
+//! A control stream closes when its process dies, unless a child that never calls exec (a
+//! DataLoader's, say) still has a copy. So each child loses its copies as it starts.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::AsRawFd;
+use std::pin::Pin;
+use std::sync::Once;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// A bit for each descriptor below the kernel's usual limit (`fs.nr_open`).
+static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+
+/// A number that differs between a process and any child that it forks from now on.
+pub fn generation() -> u64 {
+    static HOOK: Once = Once::new();
+    // SAFETY: the handler makes only atomic accesses and async-signal-safe calls.
+    HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    GENERATION.load(Relaxed)
+}
+
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Relaxed);
+    for (index, word) in MARKED[..WORDS_IN_USE.load(SeqCst)].iter().enumerate() {
+        let marks = word.swap(0, SeqCst);
+        for bit in (0..64).filter(|bit| marks >> bit & 1 != 0) {
+            // SAFETY: the descriptor stays open, as something harmless, for whoever owns it.
+            unsafe {
+                let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
+                libc::dup3(null, (64 * index + bit) as i32, libc::O_CLOEXEC);
+                libc::close(null);
+            }
+        }
+    }
+}
+
+/// A socket that forked children do not keep open.
+#[derive(Debug)]
+pub struct Unshared<T: AsRawFd>(T);
+
+impl<T: AsRawFd> Unshared<T> {
+    /// Marks `socket` until it is dropped.
+    pub fn new(socket: T) -> Self {
+        generation();
+        let fd = socket.as_raw_fd() as usize;
+        if let Some(word) = MARKED.get(fd / 64) {
+            WORDS_IN_USE.fetch_max(fd / 64 + 1, SeqCst);
+            word.fetch_or(1 << (fd % 64), SeqCst);
+        }
+        Self(socket)
+    }
+}
+
+impl<T: AsRawFd> Drop for Unshared<T> {
+    fn drop(&mut self) {
+        let fd = self.0.as_raw_fd() as usize;
+        if let Some(word) = MARKED.get(fd / 64) {
+            word.fetch_and(!(1 << (fd % 64)), SeqCst);
+        }
+    }
+}
+
+impl<T: AsRawFd> Deref for Unshared<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: AsRawFd> DerefMut for Unshared<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+impl<T: AsRawFd + AsyncRead + Unpin> AsyncRead for Unshared<T> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, buffer)
+    }
+}
+
+impl<T: AsRawFd + AsyncWrite + Unpin> AsyncWrite for Unshared<T> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,224 @@
+//! The sockets of one thread of a switch.
+//!
+//! Most hosts cap a socket's buffer at a few super-frames. So each UDP worker has a socket of its
+//! own, and frames are spread over several by sender. Sockets take turns, so that one sender's
+//! flood fills only its own queue.
+
+use std::io;
+use std::net::SocketAddrV4;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll;
+use socket2::Socket;
+
+use super::inbox::{Delivery, Inbox};
+use super::netlink::Interface;
+use super::outbox::{Outbox, Refusals};
+use super::packet::{self, Interest};
+use super::{Explain, socket, udp};
+use crate::wire::{Mac, Packet, Transmit};
+
+/// How many packet sockets share a switch's frames.
+pub const FRAME_SOCKETS: usize = 16;
+
+/// The receiving half: what waits on the sockets and reads them.
+pub struct Receiver {
+    inbox: Inbox,
+    events: Vec<epoll::Event>,
+}
+
+impl Default for Receiver {
+    fn default() -> Self {
+        Self {
+            inbox: Inbox::default(),
+            events: Vec::with_capacity(256),
+        }
+    }
+}
+
+/// The sockets, and their sending half.
+pub struct SwitchPort {
+    epoll: OwnedFd,
+    /// What each descriptor in the epoll set delivers. The doorbell is not here.
+    sockets: FxHashMap<RawFd, (Socket, Delivery)>,
+    /// The UDP socket for strangers.
+    shared: RawFd,
+    address: SocketAddrV4,
+    workers: FxHashMap<SocketAddrV4, RawFd>,
+    frames: Vec<RawFd>,
+    outbox: Outbox,
+    capacity: usize,
+    dscp: u8,
+}
+
+impl SwitchPort {
+    /// A port with a UDP socket at `address`, whose waits also end when `doorbell` is written to.
+    pub fn open(address: SocketAddrV4, dscp: u8, doorbell: BorrowedFd<'_>) -> io::Result<Self> {
+        let (shared, capacity) = udp::open(dscp)?;
+        shared
+            .bind(&address.into())
+            .explain(format_args!("binding UDP {address}"))?;
+        // Only now, so that a second switch on this port fails, and does not share it.
+        shared.set_reuse_port(true)?;
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let edge = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        epoll::add(&epoll, doorbell, epoll::EventData::new_u64(u64::MAX), edge)?;
+        let mut port = Self {
+            epoll,
+            sockets: FxHashMap::default(),
+            shared: shared.as_raw_fd(),
+            address: udp::local_address(&shared)?,
+            workers: FxHashMap::default(),
+            frames: Vec::new(),
+            outbox: Outbox::default(),
+            capacity,
+            dscp,
+        };
+        port.watch(shared, Delivery::Datagrams)?;
+        Ok(port)
+    }
+
+    /// Takes and sends frames on `interface` too, as `mac`.
+    pub fn attach(
+        &mut self,
+        interface: &Interface,
+        mac: Mac,
+        interest: Interest,
+    ) -> io::Result<()> {
+        let open = |_| Ok(packet::open(interface, interest, true)?.0);
+        let sockets: Vec<_> = (0..FRAME_SOCKETS).map(open).collect::<io::Result<_>>()?;
+        packet::fan_out(&sockets).explain("spreading frames over sockets")?;
+        if mac.0 != interface.mac {
+            packet::listen_as(&sockets[0], interface, mac)?;
+        }
+        for socket in sockets {
+            let fd = self.watch(socket, Delivery::Frames)?;
+            self.frames.push(fd);
+        }
+        Ok(())
+    }
+
+    fn watch(&mut self, socket: Socket, delivery: Delivery) -> io::Result<RawFd> {
+        // One slow link must not hold up the others, so a full queue drops.
+        socket.set_nonblocking(true)?;
+        let fd = socket.as_raw_fd();
+        let data = epoll::EventData::new_u64(fd as u64);
+        epoll::add(&self.epoll, &socket, data, epoll::EventFlags::IN)?;
+        self.sockets.insert(fd, (socket, delivery));
+        Ok(fd)
+    }
+
+    /// The address of its UDP sockets.
+    pub fn address(&self) -> SocketAddrV4 {
+        self.address
+    }
+
+    /// The bytes of packets that each socket holds.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// What the kernel would not send.
+    pub fn refusals(&self) -> &Refusals {
+        &self.outbox.refusals
+    }
+
+    /// How many packets the kernel has dropped because the queue of an open socket was full.
+    pub fn overflows(&self) -> u64 {
+        self.sockets
+            .values()
+            .map(|(open, _)| socket::drops(open))
+            .sum()
+    }
+
+    /// Gives the worker at `peer` a socket of its own.
+    pub fn connect(&mut self, peer: SocketAddrV4) -> io::Result<()> {
+        self.disconnect(peer);
+        let (socket, _) = udp::open(self.dscp)?;
+        socket.set_reuse_port(true)?;
+        socket.bind(&self.address.into())?;
+        socket.connect(&peer.into())?;
+        let fd = self.watch(socket, Delivery::Datagrams)?;
+        self.workers.insert(peer, fd);
+        Ok(())
+    }
+
+    /// Closes the socket of the worker at `peer`, if it has one.
+    pub fn disconnect(&mut self, peer: SocketAddrV4) {
+        self.flush();
+        if let Some((socket, _)) = self
+            .workers
+            .remove(&peer)
+            .and_then(|fd| self.sockets.remove(&fd))
+        {
+            // Closing is not enough if a forked child has a copy.
+            let _ = epoll::delete(&self.epoll, &socket);
+        }
+    }
+
+    /// Sends `transmit`, at the latest at the next [`flush`](Self::flush).
+    #[inline]
+    pub fn send(&mut self, transmit: Transmit<'_, '_>) {
+        let frames = |ip: u32| self.frames.get(ip as usize % FRAME_SOCKETS);
+        let (fd, connected) = match transmit {
+            Transmit::Datagrams(peer, _)
+            | Transmit::Packet(Packet {
+                peer: Some(peer), ..
+            }) => {
+                let own = self.workers.get(&peer);
+                (own.or(Some(&self.shared)), own.is_some())
+            }
+            // A socket is charged for its frames until they leave, so they are spread as well.
+            Transmit::Frames(envelope, _) => (frames(envelope.destination_ip().to_bits()), false),
+            Transmit::Packet(_) => (frames(0), false),
+        };
+        if let Some((socket, _)) = fd.and_then(|fd| self.sockets.get(fd)) {
+            self.outbox.send(socket, connected, transmit);
+        }
+    }
+
+    /// Sends what is queued.
+    #[inline]
+    pub fn flush(&mut self) {
+        self.outbox.flush();
+    }
+}
+
+impl Receiver {
+    /// Waits up to `timeout` (rounded up to a millisecond), and says how many sockets are ready.
+    #[inline]
+    pub fn wait(&mut self, port: &SwitchPort, timeout: Option<Duration>) -> io::Result<usize> {
+        self.events.clear();
+        let timeout = timeout.map(socket::timespec);
+        match epoll::wait(
+            &port.epoll,
+            spare_capacity(&mut self.events),
+            timeout.as_ref(),
+        ) {
+            Err(rustix::io::Errno::INTR) => Ok(0),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    /// Gives `each` one turn's packets from the socket that [`wait`](Self::wait) found ready as
+    /// number `index`, and the port to answer on.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        port: &mut SwitchPort,
+        index: usize,
+        mut each: impl FnMut(&mut SwitchPort, Packet<'_>),
+    ) {
+        let fd = self.events[index].data.u64() as RawFd;
+        let Some((socket, delivery)) = port.sockets.get(&fd) else {
+            return;
+        };
+        // An error is ICMP from a worker that has gone, or a link that went down.
+        if let Ok(packets) = self.inbox.receive(socket.as_fd(), *delivery) {
+            packets.for_each(|packet| each(port, packet));
+        }
+    }
+}

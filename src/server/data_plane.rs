@@ -1,0 +1,192 @@
+//! The data threads of a switch, and the bridge port or interface that they share.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use rustix::thread::{CpuSet, sched_setaffinity};
+use socket2::Socket;
+
+use super::engine::{Engine, EngineHandle};
+use super::{Attachment, ServerOptions};
+use crate::port::attach::BridgePort;
+use crate::port::netlink::Interface;
+use crate::port::packet::Interest;
+use crate::port::switch_port::SwitchPort;
+use crate::port::{Explain, udp};
+use crate::switch::{Fabric, Settings, Switch};
+use crate::wire::native::FIRST_QPN;
+use crate::wire::roce::{self, Qpn};
+use crate::wire::{Host, Mac, switchml};
+
+/// The address of a switch on a bridge unless another is given: upstream's.
+pub const DEFAULT_IP: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 254);
+/// The most data threads.
+pub const MAX_THREADS: usize = 64;
+
+/// Where a switch takes and sends frames.
+#[derive(Clone, Debug)]
+pub struct FramePort {
+    /// Its addresses.
+    pub host: Host,
+    /// The name of its port on the bridge, or of its interface.
+    pub name: String,
+    /// The MTU there.
+    pub mtu: usize,
+}
+
+/// The running data threads. Stock jobs, ARP and ping are the first one's.
+pub struct DataPlane {
+    /// The threads.
+    pub engines: Vec<EngineHandle>,
+    /// Where they take frames, if they do.
+    pub frames: Option<FramePort>,
+    /// The UDP address of each.
+    pub udp: Vec<SocketAddrV4>,
+    /// Whether those addresses are in the switch's own namespace, and not the control plane's.
+    pub has_own_stack: bool,
+    /// The bytes of packets that each of their sockets holds.
+    pub capacity: usize,
+    /// Their P_Key and DSCP.
+    pub fabric: Fabric,
+    _held_ports: Vec<Socket>,
+    _bridge: Option<BridgePort>,
+}
+
+impl DataPlane {
+    pub(super) fn start(options: &ServerOptions) -> io::Result<Self> {
+        if !(1..=MAX_THREADS).contains(&options.threads) {
+            return Err(io::Error::other(format!(
+                "a switch has 1 to {MAX_THREADS} threads"
+            )));
+        }
+        let with_mac = |ip| Host {
+            mac: options.mac.unwrap_or(Mac::for_ip(ip)),
+            ip,
+        };
+        let (mut udp_ip, mut bridge, mut host_answers) = (*options.listen.ip(), None, false);
+        let (host, interface) = match &options.attachment {
+            Attachment::Socket => (with_mac(udp_ip), None),
+            Attachment::Bridge(name) => {
+                let host = with_mac(options.ip.unwrap_or(DEFAULT_IP));
+                let port = bridge.insert(BridgePort::attach(name, host.ip, host.mac.0)?);
+                udp_ip = host.ip;
+                (host, Some(port.interface().clone()))
+            }
+            Attachment::Interface(name) => {
+                let interface = Interface::by_name(name)?;
+                let own = |ip| interface.ipv4.iter().any(|&(own, _)| own == ip);
+                let ip = options.ip.or(interface.ipv4.first().map(|&(ip, _)| ip));
+                let ip = ip.ok_or_else(|| {
+                    io::Error::other(format!("{name} has no IPv4 address: give --ip"))
+                })?;
+                host_answers = own(ip);
+                let mut host = with_mac(ip);
+                if host_answers && options.mac.is_some_and(|mac| mac.0 != interface.mac) {
+                    return Err(io::Error::other(format!(
+                        "{ip} is this host's, which answers ARP with the MAC of {name}: leave out --mac, or give another --ip"
+                    )));
+                } else if host_answers {
+                    host.mac = Mac(interface.mac);
+                }
+                (host, Some(interface))
+            }
+        };
+
+        let hold_ports = || {
+            let ports = switchml::UDP_PORTS.chain([roce::PORT]);
+            ports
+                .filter_map(|port| udp::hold(host.ip, port).transpose())
+                .collect()
+        };
+        let namespace = bridge.as_ref().map(|port| port.namespace().clone());
+        let mut plane = Self {
+            engines: Vec::new(),
+            frames: interface.as_ref().map(|interface| FramePort {
+                host,
+                name: bridge
+                    .as_ref()
+                    .map_or(&*interface.name, BridgePort::port_name)
+                    .into(),
+                mtu: interface.mtu as usize,
+            }),
+            udp: Vec::new(),
+            has_own_stack: bridge.is_some(),
+            capacity: 0,
+            fabric: options.fabric,
+            _held_ports: match &namespace {
+                Some(namespace) => namespace.run::<_, io::Error>(hold_ports)?,
+                None if host_answers => hold_ports()?,
+                None => Vec::new(),
+            },
+            _bridge: bridge,
+        };
+
+        for index in 0..options.threads {
+            let port = match options.listen.port() {
+                0 => 0,
+                first => first.wrapping_add(index as u16),
+            };
+            let interest = match index {
+                0 => Interest::Switch {
+                    ip: host.ip,
+                    arp_and_ping: !host_answers,
+                },
+                _ => Interest::QueuePair(host.ip, Qpn::wrapping(FIRST_QPN.get() + index as u32)),
+            };
+            let core = options.cores.iter().copied().cycle().nth(index);
+            let (namespace, interface, fabric) =
+                (namespace.clone(), interface.clone(), options.fabric);
+            let (engine, address, capacity) =
+                EngineHandle::spawn(format!("switch-{index}"), move |doorbell| {
+                    core.map(pin).transpose()?;
+                    namespace.map(|namespace| namespace.enter()).transpose()?;
+                    let mut port =
+                        SwitchPort::open(SocketAddrV4::new(udp_ip, port), fabric.dscp, doorbell)?;
+                    if let Some(interface) = interface {
+                        port.attach(&interface, host.mac, interest)?;
+                    }
+                    let native_port = port.address().port();
+                    Ok(Engine::new(
+                        Switch::new(Settings {
+                            host,
+                            fabric,
+                            native_port,
+                        }),
+                        port,
+                    ))
+                })?;
+            plane.engines.push(engine);
+            plane.udp.push(address);
+            plane.capacity = capacity;
+        }
+        Ok(plane)
+    }
+
+    /// Sends every thread `command`, with its number, and gives their results in time: `None` if
+    /// one has stopped.
+    pub fn ask_all<T: Send + 'static, F: Fn(usize, &mut Engine) -> T + Clone + Send + 'static>(
+        &self,
+        command: F,
+    ) -> impl Future<Output = Option<Vec<T>>> + use<T, F> {
+        let ask = |(index, engine): (usize, &EngineHandle)| {
+            let command = command.clone();
+            engine.ask(move |engine| command(index, engine))
+        };
+        let replies: Vec<_> = self.engines.iter().enumerate().map(ask).collect();
+        async move {
+            let mut results = Vec::new();
+            for reply in replies {
+                results.push(reply.await?);
+            }
+            Some(results)
+        }
+    }
+}
+
+fn pin(core: usize) -> io::Result<()> {
+    let mut cores = CpuSet::new();
+    if core < CpuSet::MAX_CPU {
+        cores.set(core);
+    }
+    sched_setaffinity(None, &cores).explain(format_args!("pinning a thread to core {core}"))
+}

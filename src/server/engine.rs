@@ -1,0 +1,169 @@
+//! One data thread: a port, a pipeline, and the loop between them. It shares nothing with the
+//! others, and the control plane reaches it only by sending it closures.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::mpsc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::wrappers::Wrappers;
+use crate::port::switch_port::{Receiver, SwitchPort};
+use crate::switch::{Switch, WorkerId};
+use crate::wire::Transmit;
+
+/// After its last packet a thread polls this long, giving way to any other, before it sleeps.
+const POLL_FOR: Duration = Duration::from_micros(200);
+
+type Command = Box<dyn FnOnce(&mut Engine) + Send>;
+
+/// What a data thread owns.
+pub struct Engine {
+    /// Its pipeline.
+    pub switch: Switch,
+    /// Its sockets.
+    pub port: SwitchPort,
+    /// The faults and captures between the two.
+    pub wrappers: Wrappers,
+    epoch: Instant,
+    stopped: bool,
+}
+
+impl Engine {
+    pub(super) fn new(switch: Switch, port: SwitchPort) -> Self {
+        Self {
+            wrappers: Wrappers::new(port.address()),
+            switch,
+            port,
+            epoch: Instant::now(),
+            stopped: false,
+        }
+    }
+
+    /// The pipeline's clock.
+    pub fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    fn run(mut self, commands: &mpsc::Receiver<Command>) -> io::Result<()> {
+        let mut receiver = Receiver::default();
+        let (mut now, mut busy_at) = (self.now(), Duration::ZERO);
+        while !self.stopped {
+            let polling = now < busy_at + POLL_FOR;
+            let held = self.wrappers.deadline().map(|due| due.saturating_sub(now));
+            let ready = receiver.wait(
+                &self.port,
+                if polling { Some(Duration::ZERO) } else { held },
+            )?;
+            now = self.now();
+            commands.try_iter().for_each(|command| command(&mut self));
+            if self.wrappers.is_active() {
+                self.turn_wrapped(now, &mut receiver, ready);
+            } else {
+                self.turn(now, &mut receiver, ready);
+            }
+            self.port.flush();
+            if ready > 0 {
+                now = self.now();
+                busy_at = now;
+            } else if polling {
+                std::thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each ready socket a turn.
+    fn turn(&mut self, now: Duration, receiver: &mut Receiver, ready: usize) {
+        fn to(port: &mut SwitchPort) -> impl FnMut(Option<WorkerId>, Transmit<'_, '_>) {
+            |_, transmit| port.send(transmit)
+        }
+        for index in 0..ready {
+            receiver.receive(&mut self.port, index, |port, packet| {
+                self.switch.receive(now, packet, &mut to(port));
+            });
+            self.switch.flush(now, &mut to(&mut self.port));
+        }
+    }
+
+    fn turn_wrapped(&mut self, now: Duration, receiver: &mut Receiver, ready: usize) {
+        for index in 0..ready {
+            receiver.receive(&mut self.port, index, |port, packet| {
+                self.wrappers.receive(now, packet, &mut self.switch, port);
+            });
+        }
+        self.wrappers.flush(now, &mut self.switch, &mut self.port);
+    }
+}
+
+/// The control plane's end of a data thread. Dropping it stops the thread.
+pub struct EngineHandle {
+    commands: mpsc::Sender<Command>,
+    doorbell: OwnedFd,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl EngineHandle {
+    /// Starts a thread that runs the engine which `open` makes there, around a doorbell.
+    pub(super) fn spawn(
+        name: String,
+        open: impl FnOnce(BorrowedFd<'_>) -> io::Result<Engine> + Send + 'static,
+    ) -> io::Result<(Self, std::net::SocketAddrV4, usize)> {
+        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let bell = doorbell.try_clone()?;
+        let (commands, inbox) = mpsc::channel();
+        let (report, opened) = mpsc::channel();
+        let thread =
+            std::thread::Builder::new()
+                .name(name)
+                .spawn(move || match open(bell.as_fd()) {
+                    Ok(engine) => {
+                        let _ = report.send(Ok((engine.port.address(), engine.port.capacity())));
+                        if let Err(error) = engine.run(&inbox) {
+                            tracing::error!(%error, "a data thread stopped");
+                        }
+                    }
+                    Err(error) => _ = report.send(Err(error)),
+                })?;
+        let handle = Self {
+            commands,
+            doorbell,
+            thread: Some(thread),
+        };
+        let (address, capacity) = opened.recv().map_err(io::Error::other)??;
+        Ok((handle, address, capacity))
+    }
+
+    /// Has the thread run `command`, after those sent before.
+    pub fn send(&self, command: impl FnOnce(&mut Engine) + Send + 'static) {
+        if self.commands.send(Box::new(command)).is_ok() {
+            let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Sends `command` at once, and gives its result in time: `None` if the thread has stopped.
+    pub fn ask<T: Send + 'static, F: FnOnce(&mut Engine) -> T + Send + 'static>(
+        &self,
+        command: F,
+    ) -> impl Future<Output = Option<T>> + use<T, F> {
+        let (reply, result) = tokio::sync::oneshot::channel();
+        self.send(move |engine| _ = reply.send(command(engine)));
+        async { result.await.ok() }
+    }
+
+    /// Whether the thread has stopped.
+    pub fn has_stopped(&self) -> bool {
+        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+}
+
+impl Drop for EngineHandle {
+    fn drop(&mut self) {
+        self.send(|engine| engine.stopped = true);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
