@@ -17,6 +17,7 @@ pub mod server;
 pub mod sim;
 pub mod switch;
 pub mod text;
+pub mod tofino;
 pub mod units;
 pub mod wire;
 pub mod worker;

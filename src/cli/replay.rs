@@ -10,6 +10,7 @@ use anyhow::{Context, ensure};
 use crate::capture::{Frame, Reader, Writer, as_packet};
 use crate::config::Config;
 use crate::switch::{Counters, Switch};
+use crate::tofino::Comparison;
 use crate::wire::Transmit;
 
 /// Run a capture through the switch offline, save what it sends, and print its counters
@@ -21,8 +22,14 @@ pub struct Args {
     /// A pcap or pcapng file of what the switch receives
     input: PathBuf,
     /// The pcap file to write
-    #[arg(long, short, value_name = "FILE")]
-    output: PathBuf,
+    #[arg(long, short, value_name = "FILE", required_unless_present = "expect")]
+    output: Option<PathBuf>,
+    /// Compare the answers with those in this capture, as from a chip, and fail if they differ
+    #[arg(long, value_name = "FILE")]
+    expect: Option<PathBuf>,
+    /// Leave the ICRC out of the comparison: a Tofino's is stale
+    #[arg(long, requires = "expect")]
+    ignore_icrc: bool,
     /// Print the counters as one JSON object
     #[arg(long)]
     json: bool,
@@ -34,20 +41,43 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         config,
         input,
         output,
+        expect,
+        ignore_icrc,
         json,
     } = &args;
-    for (path, role) in [(input, "input"), (config, "config")] {
-        ensure!(
-            !is_same_file(path, output),
-            "the output {output:?} would overwrite the {role}"
-        );
+    for (path, role) in [
+        (Some(input), "input"),
+        (Some(config), "config"),
+        (expect.as_ref(), "expected capture"),
+    ] {
+        if let (Some(path), Some(output)) = (path, output) {
+            ensure!(
+                !is_same_file(path, output),
+                "the output {output:?} would overwrite the {role}"
+            );
+        }
     }
     let config = Config::load(config).with_context(|| format!("cannot use {config:?}"))?;
     let mut switch = Switch::new(config.settings);
     config.add_jobs(&mut switch).map_err(anyhow::Error::msg)?;
     let mut reader = Reader::open(input).with_context(|| format!("cannot read {input:?}"))?;
-    let cannot_write = || format!("cannot write {output:?}");
-    let mut writer = Writer::create(output).with_context(cannot_write)?;
+    let mut comparison = (expect.as_ref())
+        .map(|path| {
+            Comparison::with_capture(path, config.settings.host.ip, *ignore_icrc)
+                .with_context(|| format!("cannot compare with {path:?}"))
+        })
+        .transpose()?;
+    let cannot_write = || format!("cannot write {:?}", output.clone().unwrap_or_default());
+    let mut writer =
+        (output.as_ref().map(Writer::create).transpose()).with_context(cannot_write)?;
+    let mut send = |now, frame: &[u8]| {
+        if let Some(comparison) = &mut comparison {
+            comparison.check(frame);
+        }
+        writer
+            .as_mut()
+            .map_or(Ok(()), |file| file.write(now, frame))
+    };
 
     let (mut now, mut frames) = (Duration::ZERO, 0_u64);
     let end = loop {
@@ -56,15 +86,27 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
                 // A capture's clock can step back, and the switch's must not.
                 now = now.max(frame.timestamp);
                 frames += 1;
-                feed(&mut switch, now, frame, &mut writer).with_context(cannot_write)?;
+                feed(&mut switch, now, frame, &mut send).with_context(cannot_write)?;
             }
-            Ok(None) => break Ok(0),
+            Ok(None) => break Ok(()),
             Err(error) => break Err(error),
         }
     };
-    writer.finish().with_context(cannot_write)?;
+    writer
+        .map_or(Ok(()), Writer::finish)
+        .with_context(cannot_write)?;
     print(switch.counters(), *json)?;
-    end.with_context(|| format!("cannot read {input:?} past frame {frames}"))
+    end.with_context(|| format!("cannot read {input:?} past frame {frames}"))?;
+
+    let Some(report) = comparison.map(Comparison::finish) else {
+        return Ok(0);
+    };
+    let verdict = match json {
+        true => serde_json::to_string(&report)?,
+        false => report.to_string(),
+    };
+    writeln!(std::io::stdout(), "{verdict}")?;
+    Ok(u8::from(!report.agrees()))
 }
 
 fn is_same_file(a: &Path, b: &Path) -> bool {
@@ -72,12 +114,12 @@ fn is_same_file(a: &Path, b: &Path) -> bool {
     identity(a).is_some_and(|a| Some(a) == identity(b))
 }
 
-/// Gives the switch one record, and writes all that it sends in return.
+/// Gives the switch one record, and hands `send` all that it sends in return.
 fn feed(
     switch: &mut Switch,
     now: Duration,
     frame: Frame<'_>,
-    writer: &mut Writer,
+    send: &mut impl FnMut(Duration, &[u8]) -> std::io::Result<()>,
 ) -> std::io::Result<()> {
     // A cooked or raw capture has no destination MACs, so only the IP can say who a frame is for.
     let addressed = (frame.data.strip_prefix(&[0; 6]))
@@ -86,7 +128,7 @@ fn feed(
     let mut out = |_, transmit: Transmit<'_, '_>| {
         transmit.cut(|packet| {
             if written.is_ok() {
-                written = writer.write(now, packet.bytes);
+                written = send(now, packet.bytes);
             }
         });
     };
