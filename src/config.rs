@@ -228,7 +228,7 @@ impl FromStr for Config {
             let before = text.bytes().take(span.start);
             let line = 1 + before.filter(|&byte| byte == b'\n').count();
             // The complaint may quote the file, and is bound for a terminal.
-            Error::Line(line, why.replace(char::is_control, "\u{fffd}"))
+            Error::Line(line, crate::text::printable(&why))
         })
     }
 }
@@ -409,7 +409,7 @@ mod tests {
                 8,
                 "unknown field `packet_sise`",
             ),
-            (STOCK, "packet_size", "\"\\u001b[2J\"", 8, "`\u{fffd}[2J`"),
+            (STOCK, "packet_size", "\"\\u001b[2J\"", 8, "`\\u{1b}[2J`"),
             (
                 STOCK,
                 "packet_size = 256",

@@ -1,5 +1,6 @@
 //! The command line: one module for each command, each with its `Args` and its `run`.
 
+mod bench;
 mod demo;
 mod doctor;
 mod inspect;
@@ -37,6 +38,7 @@ enum Command {
     Replay(replay::Args),
     Inspect(inspect::Args),
     Lab(lab::Args),
+    Bench(bench::Args),
     Doctor(doctor::Args),
 }
 
@@ -49,6 +51,7 @@ impl Command {
             Self::Replay(args) => replay::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Lab(args) => lab::run(args),
+            Self::Bench(args) => bench::run(args),
             Self::Doctor(args) => doctor::run(args),
         }
     }

@@ -1,0 +1,87 @@
+"""The named suites."""
+
+from dataclasses import dataclass
+
+from model import KIB, MIB, PEERS, Case, Setup
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Every contender runs every case on every setup."""
+
+    title: str
+    setups: list[Setup]
+    cases: list[Case]
+    contenders: tuple[str, ...] = ("UDP", "RoCE", *PEERS)
+    rounds: int = 2
+
+
+def allreduces(*sizes: int) -> list[Case]:
+    """An allreduce of each size."""
+    return [Case(size) for size in sizes]
+
+
+OTHERS = ("reduce", "broadcast", "allgather", "reduce-scatter", "all-to-all")
+
+SUITES = {
+    "headline": Suite(
+        "Allreduce by size",
+        [Setup()],
+        allreduces(4, KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB),
+        rounds=3,
+    ),
+    "sizes": Suite(
+        "Odd sizes, and the largest",
+        [Setup()],
+        allreduces(9_004, 3_000_004, 256 * MIB),
+        rounds=1,
+    ),
+    "collectives": Suite(
+        "The other collectives",
+        [Setup()],
+        [Case(size, name) for name in OTHERS for size in (KIB, 16 * MIB)] + [Case(0, "barrier")],
+    ),
+    "workers": Suite(
+        "From 2 to 32 workers",
+        [Setup(workers=workers) for workers in (2, 4, 16, 32)],
+        allreduces(KIB, 4 * MIB),
+    ),
+    "settings": Suite(
+        "A small MTU, and small socket buffers",
+        [Setup(mtu=1500), Setup(socket_buffer=212_992)],
+        allreduces(64 * KIB, 16 * MIB),
+    ),
+    "links": Suite(
+        "Rate-limited links",
+        [Setup(rate=500), Setup(rate=500, mtu=1500)],
+        allreduces(16 * MIB),
+        ("UDP", "RoCE", "UDP, bf16 wire", *PEERS, "Gloo, bf16"),
+        rounds=1,
+    ),
+    "loss": Suite(
+        "Lossy links",
+        [Setup(rate=500, loss=loss) for loss in (0, 0.001, 0.01)],
+        allreduces(16 * MIB),
+        rounds=1,
+    ),
+    "interfaces": Suite(
+        "From Rust, Python and PyTorch",
+        [Setup()],
+        allreduces(KIB, MIB, 16 * MIB),
+        ("UDP", "Python", "PyTorch", *PEERS),
+    ),
+    "shards": Suite(
+        "No switch but the hosts' own shards",
+        [Setup(workers=4, rate=500, switches=0)],
+        allreduces(16 * MIB),
+        ("PyTorch", *PEERS),
+        rounds=1,
+    ),
+    "switches": Suite(
+        "Switches with links no faster than a worker's",
+        [Setup(workers=4, rate=1000, switches=count, switch_rate=1000) for count in (1, 2)],
+        allreduces(16 * MIB),
+        ("UDP", *PEERS),
+        rounds=1,
+    ),
+}
