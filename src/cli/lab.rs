@@ -164,17 +164,7 @@ fn switch_command(index: u8, host: Option<&Host>) -> anyhow::Result<(Command, St
         format!("{}:{CONTROL_PORT}", host.ip())
     } else {
         let ip = Rack::switch_ip(index);
-        let mac = Rack::mac_for(ip)
-            .map(|byte| format!("{byte:02x}"))
-            .join(":");
-        switch.args([
-            "--bridge",
-            Rack::BRIDGE,
-            "--ip",
-            &ip.to_string(),
-            "--mac",
-            &mac,
-        ]);
+        switch.args(["--bridge", Rack::BRIDGE, "--ip", &ip.to_string()]);
         format!("{}:{}", Rack::BRIDGE_IP, CONTROL_PORT + u16::from(index))
     };
     switch.args(["--listen", &address]);

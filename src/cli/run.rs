@@ -42,6 +42,12 @@ pub struct Args {
     /// Listen beyond loopback with no token: anyone who can connect may start a job
     #[arg(long, conflicts_with = "token_file")]
     no_token: bool,
+    /// Admit unmodified SwitchML workers too. They show no token: anyone who can connect may start or replace their job
+    #[arg(long, requires = "frames")]
+    stock: bool,
+    /// Drop a stock worker's resend that comes this soon after its answer left [default: 20ms]
+    #[arg(long, value_name = "TIME", requires = "stock", value_parser = parse_duration)]
+    resend_holdoff: Option<Duration>,
     /// Take the switch's addresses, and jobs that need no join, from this TOML file
     #[arg(long, value_name = "FILE", requires = "frames")]
     config: Option<PathBuf>,
@@ -123,6 +129,8 @@ impl Args {
                 Secret::token(self.token_file.as_deref())?
             },
             open: self.no_token,
+            stock: self.stock,
+            resend_holdoff: self.resend_holdoff.unwrap_or(defaults.resend_holdoff),
             config,
             memory: self.memory.map_or(defaults.memory, |bytes| bytes as u64),
             window: self.window.unwrap_or(defaults.window),

@@ -2,9 +2,11 @@
 
 mod access;
 pub mod client;
+mod discovery;
 mod grant;
 mod join;
 pub mod registry;
+pub mod stock;
 
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,6 +16,7 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::service::RoutesBuilder;
 use tonic::transport::server::{Connected, TcpConnectInfo};
 
 pub use self::access::Secret;
@@ -115,9 +118,13 @@ async fn serve(
     });
 
     let jobs = JobsServer::new(join::Service(Arc::clone(&control)));
+    let mut routes = RoutesBuilder::default();
+    stock::add_services(&mut routes, &control);
+    discovery::add_services(&mut routes, control.options.stock).await;
     let server = tonic::transport::Server::builder()
         // A connection that holds no job is closed too, once its peer has gone.
         .http2_keepalive_interval(Some(2 * HEARTBEAT_TIMEOUT))
+        .add_routes(routes.routes())
         .add_service(jobs.max_decoding_message_size(MAX_REQUEST))
         .serve_with_incoming(ReceiverStream::new(incoming));
     tokio::select! {

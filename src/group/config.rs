@@ -25,6 +25,8 @@ pub enum Transport {
     Udp,
     /// RoCEv2 built in software, from a packet socket (needs CAP_NET_RAW)
     Roce,
+    /// RoCEv2 from an RDMA device, through libibverbs
+    Verbs,
 }
 
 impl FromStr for Transport {
@@ -76,6 +78,9 @@ pub struct Config {
     pub workers: usize,
     /// How this rank's messages travel.
     pub transport: Transport,
+    /// The RDMA device for verbs, by name or index. By default it is the one on the route to the
+    /// switch. For a stock job on another transport, it is the network interface.
+    pub device: Option<String>,
     /// The switches' token.
     pub token: Option<Secret>,
     /// What keeps strangers out of the job. Every rank must give the same.
@@ -105,6 +110,7 @@ impl Config {
             rank,
             workers,
             transport: Transport::default(),
+            device: None,
             token: None,
             secret: None,
             timeout: Duration::from_secs(600),
@@ -175,6 +181,7 @@ impl Config {
             number(workers, names[1])?,
         );
         config.transport = parse("AGGSWITCH_TRANSPORT", &get, str::parse)?.unwrap_or_default();
+        config.device = get("AGGSWITCH_DEVICE");
         config.token = match get("AGGSWITCH_TOKEN_FILE") {
             Some(file) => Secret::token(Some(file.as_ref()))?,
             None => get("AGGSWITCH_TOKEN").and_then(Secret::new),

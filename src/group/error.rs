@@ -32,6 +32,9 @@ pub enum Error {
     /// Ranks made different calls.
     #[error("{0}")]
     Mismatch(Disagreement),
+    /// A stock job's floats could not be quantised. The job goes on.
+    #[error("{0}")]
+    NotFinite(crate::worker::stock::NotFinite),
     /// Nothing moved for the whole timeout.
     #[error("timed out after {after:?}: {reason}")]
     Timeout {

@@ -11,6 +11,7 @@ use crate::control::proto::worker_event::Event;
 use crate::control::registry::check_join;
 use crate::control::{Secret, client, proto};
 use crate::port::link::{Link, SocketLink};
+use crate::port::verbs::VerbsLink;
 use crate::switch::Fabric;
 use crate::switch::native::RoceTarget;
 use crate::text::Ranks;
@@ -254,6 +255,15 @@ fn open_link(
         partition_key: roce.partition_key as u16,
         dscp,
     };
+    if config.transport == Transport::Verbs {
+        let device = config.device.as_deref();
+        return Ok(Box::new(VerbsLink::open(
+            device,
+            (switch.ip, qpn),
+            fabric,
+            source_port,
+        )?));
+    }
     Ok(Box::new(SocketLink::roce(
         switch,
         qpn,

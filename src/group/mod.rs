@@ -6,6 +6,7 @@ mod error;
 mod join;
 mod lanes;
 mod session;
+mod stock;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -18,6 +19,7 @@ pub use self::config::{Config, Interrupt, MAX_SWITCHES, Transport};
 pub use self::error::Error;
 use self::lanes::{CHECK_EVERY, Lanes};
 use self::session::Fate;
+pub use self::stock::StockGroup;
 use crate::collective::{Call, Collective, WireFormat};
 use crate::port::fork;
 use crate::reduce::{DataType, Element, Op};

@@ -7,6 +7,7 @@ use super::link::{bucket, drop_frames};
 use crate::port::ethtool::set_offloads;
 use crate::port::netlink::{Interface, Netlink, VethEnd};
 use crate::port::netns::{Namespace, set_sysctl};
+use crate::wire::Mac;
 
 /// With these off, the kernel cuts super-frames and fills in checksums, as a NIC would.
 const SEND_OFFLOADS: &[&str] = &[
@@ -97,7 +98,7 @@ impl Rack {
                 set_sysctl(&format!("bridge/bridge-nf-call-{table}"), "0")?;
             }
             let bridge =
-                netlink.add_bridge(Self::BRIDGE, Self::mac_for(Self::BRIDGE_IP), options.mtu)?;
+                netlink.add_bridge(Self::BRIDGE, Mac::for_ip(Self::BRIDGE_IP).0, options.mtu)?;
             netlink.add_address(&bridge, Self::BRIDGE_IP, Self::PREFIX)?;
             netlink.set_up(&bridge, true)?;
             io::Result::Ok((netlink, bridge))
@@ -130,12 +131,6 @@ impl Rack {
             0 => Self::SWITCH_IP,
             _ => Ipv4Addr::from_bits(Self::BRIDGE_IP.to_bits() - u32::from(index)),
         }
-    }
-
-    /// The Ethernet address that goes with `ip` in a rack.
-    pub fn mac_for(ip: Ipv4Addr) -> [u8; 6] {
-        let [a, b, c, d] = ip.octets();
-        [2, 0, a, b, c, d]
     }
 
     /// The namespace that holds the bridge.
@@ -188,7 +183,7 @@ impl Rack {
         };
         let far = VethEnd {
             name: "eth0",
-            mac: Self::mac_for(ip),
+            mac: Mac::for_ip(ip).0,
         };
         let namespace = Namespace::new()?;
         let mut inside = namespace.run(boot)?;

@@ -13,6 +13,7 @@ mod outbox;
 pub mod packet;
 mod socket;
 pub mod spawn;
+pub mod stock_link;
 pub mod switch_port;
 pub mod sysfs;
 pub mod udp;

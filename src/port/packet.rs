@@ -34,6 +34,8 @@ fn to_qpn(qpn: Qpn) -> Test {
 pub enum Interest {
     /// RoCE for one queue pair at an address.
     QueuePair(Ipv4Addr, Qpn),
+    /// RoCE for a run of queue pairs, whose length is a power of two that divides the first's number.
+    QueuePairs(Ipv4Addr, Qpn, u32),
     /// All that is for a switch's address, but for the native queue pairs of its other threads.
     Switch {
         /// The address.
@@ -48,6 +50,12 @@ impl Interest {
         let udp = |ip, tests: &[Test]| [&[IPV4, UDP, to_ip(ip)], tests, &[INCOMING]].concat();
         match self {
             Self::QueuePair(ip, qpn) => vec![udp(ip, &[ROCE, to_qpn(qpn)])],
+            Self::QueuePairs(ip, first, count) => {
+                vec![udp(
+                    ip,
+                    &[ROCE, Test::bits(46, 0xff_ffff & !(count - 1), first.get())],
+                )]
+            }
             Self::Switch { ip, arp_and_ping } => {
                 let mut tests = Vec::new();
                 if arp_and_ping {

@@ -20,6 +20,7 @@ pub use self::wrappers::{FaultRule, Tap, Wrappers};
 use crate::config::Config;
 use crate::control::{self, Control, Secret};
 use crate::port::Explain;
+use crate::switch::stock::StockSpec;
 use crate::switch::{DEFAULT_PORT, Fabric};
 use crate::wire::Mac;
 
@@ -54,6 +55,10 @@ pub struct ServerOptions {
     pub open: bool,
     /// Jobs that need no join. Their memory is on top of the budget.
     pub config: Option<Config>,
+    /// Whether to admit stock SwitchML jobs, which have no credentials.
+    pub stock: bool,
+    /// For such a job, how soon after a worker's answer its resend is taken to have crossed it.
+    pub resend_holdoff: Duration,
     /// The bytes that the slots of all jobs may take.
     pub memory: u64,
     /// The most bytes that a worker may have unanswered on one thread.
@@ -76,6 +81,8 @@ impl Default for ServerOptions {
             listen: SocketAddrV4::new(Ipv4Addr::LOCALHOST, DEFAULT_PORT),
             token: None,
             open: false,
+            stock: false,
+            resend_holdoff: StockSpec::DEFAULT_RESEND_HOLDOFF,
             config: None,
             memory: 2 << 30,
             window: 256 << 10,

@@ -63,6 +63,13 @@ pub struct Fabric {
     pub dscp: u8,
 }
 
+impl Fabric {
+    /// The IP header's TOS byte in a RoCE packet.
+    pub fn diffserv(self) -> u8 {
+        self.dscp << 2 | ECN_CAPABLE
+    }
+}
+
 impl Default for Fabric {
     fn default() -> Self {
         Self {
@@ -229,7 +236,7 @@ impl RdmaSender {
         let switch = self.switch_mac_and_ip;
         let mut envelope = Envelope::new(switch, source_port, worker.host, roce::PORT);
         envelope.ethernet.vlan = worker.vlan;
-        envelope.ip.diffserv = self.fabric.dscp << 2 | ECN_CAPABLE;
+        envelope.ip.diffserv = self.fabric.diffserv();
         envelope.ip.identification.set(1);
         envelope.ip.flags_fragment.set(Ipv4::DONT_FRAGMENT);
         Some(envelope)

@@ -4,6 +4,7 @@
 mod framing;
 mod handshake;
 mod prober;
+pub mod stock;
 mod tensor;
 mod window;
 

@@ -16,6 +16,7 @@ use rustix::fs::MemfdFlags;
 use super::processes::Verdict;
 use super::{Host, Rack, find_program, shell_word};
 use crate::port::{Explain, cable, spawn};
+use crate::wire::Mac;
 use kernel::Kernel;
 
 /// Everything that booting a guest takes.
@@ -64,7 +65,7 @@ impl Machine {
         initramfs::write(&archive, &files)?;
 
         let eth0 = host.interface();
-        let mac = eth0.mac.map(|byte| format!("{byte:02x}")).join(":");
+        let mac = Mac(eth0.mac);
         let mut qemu = Command::new(&self.qemu);
         let cable = spawn::inherit(&mut qemu, host.namespace().run(|| cable::plug(eth0))?)?;
         let archive = spawn::inherit(&mut qemu, &archive)?;

@@ -6,12 +6,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use zerocopy::FromZeros;
 
 use super::context::{Completions, Context, Region};
 use super::queue_pair::QueuePair;
 use super::{Peer, Source, Target, ffi};
+use crate::wire::roce::Qpn;
 
 /// How long a write waits for the device to finish an earlier one, before it counts as lost.
 const SEND_PATIENCE: Duration = Duration::from_millis(200);
@@ -69,6 +69,7 @@ pub struct Endpoint {
     landing: Region,
     context: Arc<Context>,
     shape: Shape,
+    fault: Option<io::Error>,
 }
 
 impl Endpoint {
@@ -85,6 +86,7 @@ impl Endpoint {
             landing: Region::new(&context, shape.landing_address, shape.landing_len, writable)?,
             context,
             shape,
+            fault: None,
         };
         for _ in 0..shape.queue_pairs {
             let completions = [&endpoint.sent, &endpoint.received];
@@ -115,8 +117,8 @@ impl Endpoint {
     }
 
     /// The number of the queue pair at `index`.
-    pub fn qpn(&self, index: usize) -> u32 {
-        self.lanes[index].queue_pair.number()
+    pub fn qpn(&self, index: usize) -> Qpn {
+        Qpn::wrapping(self.lanes[index].queue_pair.number())
     }
 
     /// Connects the queue pair at `index`, and posts its receives.
@@ -178,26 +180,20 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Like [`poll`](Self::poll), but if nothing has landed it sleeps until something does, `also` is
-    /// readable or `deadline` passes.
-    pub fn wait(
+    /// Gives a descriptor that becomes readable when a write lands, or `None` if there are `arrivals`.
+    pub fn prepare_to_wait(
         &mut self,
-        deadline: Instant,
-        also: Option<BorrowedFd>,
         arrivals: &mut Vec<Arrival>,
-    ) -> io::Result<()> {
-        let before = arrivals.len();
+    ) -> io::Result<Option<BorrowedFd<'_>>> {
+        self.received.arm()?;
+        // What completed just before the arming raises no event.
         self.poll(arrivals)?;
-        if arrivals.len() == before {
-            self.received.arm()?;
-            // What completed just before the arming raises no event.
-            self.poll(arrivals)?;
-        }
-        if arrivals.len() == before {
-            sleep(self.received.descriptor(), also, deadline)?;
-            self.poll(arrivals)?;
-        }
-        Ok(())
+        Ok(arrivals.is_empty().then(|| self.received.descriptor()))
+    }
+
+    /// The last reason for which a queue pair failed, or could not be connected again.
+    pub fn fault(&self) -> Option<&io::Error> {
+        self.fault.as_ref()
     }
 
     /// Copies from the landing area, at `offset` from its start. The switch may write there at any time.
@@ -220,7 +216,8 @@ impl Endpoint {
             }
             self.sent.arm()?;
             if self.reap()? == 0 {
-                sleep(self.sent.descriptor(), None, deadline)?;
+                let patience = deadline.saturating_duration_since(Instant::now());
+                crate::port::wait([self.sent.descriptor()].into_iter(), patience)?;
             }
         }
         Ok(true)
@@ -252,11 +249,13 @@ impl Endpoint {
         // SAFETY: the call gives a static C string for any status.
         let status =
             unsafe { CStr::from_ptr((self.context.library.wc_status_str)(completion.status)) };
-        tracing::warn!(
-            "ibv_poll_cq on {}: queue pair {:#x} failed with {status:?}; is the link down? It will be connected again",
+        let fault = io::Error::other(format!(
+            "ibv_poll_cq on {}: queue pair {} failed with {status:?}; check that its link is up",
             self.context.source.device,
-            lane.queue_pair.number(),
-        );
+            Qpn::wrapping(lane.queue_pair.number()),
+        ));
+        tracing::debug!("{fault}");
+        self.fault = Some(fault);
         None
     }
 
@@ -273,9 +272,7 @@ impl Endpoint {
         // Completions left from before would crowd out those of the new connection.
         self.drain();
         let outcome = self.connect(index, peer);
-        outcome
-            .inspect_err(|error| tracing::debug!("{error}"))
-            .is_ok()
+        outcome.map_err(|error| self.fault = Some(error)).is_ok()
     }
 
     /// Empties both completion queues. Writes that had landed are lost.
@@ -301,14 +298,4 @@ impl Drop for Endpoint {
 
 fn request_id(index: usize, epoch: u32) -> u64 {
     u64::from(epoch) << 32 | index as u64
-}
-
-fn sleep(first: BorrowedFd, second: Option<BorrowedFd>, deadline: Instant) -> io::Result<()> {
-    let mut ready =
-        [first, second.unwrap_or(first)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-    let timeout = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
-    match rustix::event::poll(&mut ready, timeout.as_ref()) {
-        Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
-        Err(error) => Err(error.into()),
-    }
 }

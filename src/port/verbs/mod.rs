@@ -4,10 +4,12 @@ mod context;
 mod device;
 mod endpoint;
 mod ffi;
+mod link;
 mod queue_pair;
 
 pub use device::{Device, Gid, Port, Source};
 pub use endpoint::{Arrival, Endpoint, Shape};
+pub use link::VerbsLink;
 pub use queue_pair::{Peer, Target};
 
 /// Loads libibverbs, or says why it cannot be.

@@ -10,8 +10,8 @@ use zerocopy::FromZeros;
 
 use super::context::{Completions, Context, Owned, check};
 use super::ffi;
-
-const PSN_MASK: u32 = 0xff_ffff;
+use crate::switch::Fabric;
+use crate::wire::roce::{Psn, Qpn};
 
 /// The far end of a queue pair, and the path to it.
 #[derive(Clone, Copy, Debug)]
@@ -19,21 +19,19 @@ pub struct Peer {
     /// The switch's address.
     pub ip: Ipv4Addr,
     /// The switch's queue pair.
-    pub qpn: u32,
+    pub qpn: Qpn,
     /// The first PSN, in both directions.
-    pub psn: u32,
+    pub psn: Psn,
     /// The payload of a full packet: a power of two from 256 to 4,096.
     pub path_mtu: usize,
-    /// The partition key.
-    pub pkey: u16,
-    /// The IP header's TOS byte: DSCP and ECN.
-    pub traffic_class: u8,
+    /// The P_Key and DSCP.
+    pub fabric: Fabric,
     /// The UDP source port, from 0xc000 up, on devices that derive it from the flow label.
     pub source_port: Option<u16>,
 }
 
 /// Where a write goes, and what it tells the receiver.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Target {
     /// The RETH's address.
     pub address: u64,
@@ -98,14 +96,14 @@ impl QueuePair {
         let source = &self.context.source;
         let mut to = ffi::Attributes::new_zeroed();
         to.port_num = source.port;
-        to.pkey_index = self.context.pkey_index(peer.pkey)?;
+        to.pkey_index = self.context.pkey_index(peer.fabric.partition_key)?;
         to.qp_access_flags = ffi::ACCESS_REMOTE_WRITE;
         let mask = ffi::QP_PORT | ffi::QP_PKEY_INDEX | ffi::QP_ACCESS_FLAGS;
         self.modify("INIT", ffi::QPS_INIT, &mut to, mask)?;
 
         to.path_mtu = (peer.path_mtu / 128).ilog2();
-        to.dest_qp_num = peer.qpn;
-        to.rq_psn = peer.psn;
+        to.dest_qp_num = peer.qpn.get();
+        to.rq_psn = peer.psn.get();
         to.ah_attr.is_global = 1;
         to.ah_attr.port_num = source.port;
         to.ah_attr.grh = ffi::GlobalRoute {
@@ -114,12 +112,12 @@ impl QueuePair {
             flow_label: peer.source_port.map_or(0, |port| u32::from(port & 0x3fff)),
             sgid_index: source.gid_index,
             hop_limit: 64,
-            traffic_class: peer.traffic_class,
+            traffic_class: peer.fabric.diffserv(),
         };
         let mask = ffi::QP_AV | ffi::QP_PATH_MTU | ffi::QP_DEST_QPN | ffi::QP_RQ_PSN;
         self.modify("RTR", ffi::QPS_RTR, &mut to, mask)?;
 
-        to.sq_psn = peer.psn;
+        to.sq_psn = peer.psn.get();
         self.modify("RTS", ffi::QPS_RTS, &mut to, ffi::QP_SQ_PSN)
     }
 
@@ -148,7 +146,8 @@ impl QueuePair {
             other_opcodes: [0; 19],
         };
         if let Some(peer) = &mut self.peer {
-            peer.psn = (peer.psn + from.length.div_ceil(peer.path_mtu as u32).max(1)) & PSN_MASK;
+            let packets = from.length.div_ceil(peer.path_mtu as u32).max(1);
+            peer.psn = Psn::wrapping(peer.psn.get() + packets);
         }
         let post = self.context.handle.get().post_send;
         // SAFETY: the call copies the request, and the device checks `from` against its key.

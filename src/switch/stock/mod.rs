@@ -61,6 +61,15 @@ impl StockSpec {
         }
     }
 
+    /// The least MTU that the job's packets fit.
+    pub fn least_mtu(&self) -> usize {
+        let headers = match self.transport {
+            StockTransport::Roce { .. } => crate::wire::roce::OVERHEAD,
+            StockTransport::Udp => size_of::<crate::wire::switchml::UdpHeader>(),
+        };
+        Envelope::IP_UDP_LEN + headers + self.packet_size
+    }
+
     /// The most memory that the job can take, when each worker has `queue_pairs`.
     pub fn memory(&self, queue_pairs: usize) -> u64 {
         const STATE: u64 = 128;
