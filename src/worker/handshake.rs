@@ -11,6 +11,8 @@ use crate::wire::native::{
 
 /// A large packet does not pass if this many small ones that were sent behind it have come back.
 const WITNESSES: u32 = 6;
+/// The size of the hello behind a burst, which no earlier one has.
+const WITNESS_SIZE: usize = OVERHEAD + 4;
 const FIRST_WAIT: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_millis(200);
 
@@ -106,7 +108,7 @@ impl Handshake {
             }
             Phase::Burst => {
                 send(&[0, 1, BURST_END].map(|index| hello(self.best, index)));
-                send(&[hello(OVERHEAD, 0)]);
+                send(&[hello(WITNESS_SIZE, 0)]);
             }
             Phase::Done { .. } => {}
         }
@@ -140,7 +142,7 @@ impl Handshake {
             (Phase::Burst, Kind::Challenge) if header.descriptor.offset.get() == BURST_END => {
                 self.enter(Phase::Done { batches: true });
             }
-            (Phase::Burst, Kind::Challenge) if body.is_empty() => {
+            (Phase::Burst, Kind::Challenge) if size == WITNESS_SIZE => {
                 self.witnesses += 1;
                 if self.witnesses == WITNESSES {
                     self.enter(Phase::Done { batches: false });

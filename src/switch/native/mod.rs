@@ -254,9 +254,11 @@ impl NativeJob {
             header.descriptor.offset = Uint::new(index);
             native::seal(&header, challenge);
         }
-        self.peers.set_batches(rank, count > 1);
+        let batches = self.peers.set_batches(rank, count > 1);
         let challenges = challenges.chunks_exact(len).map(native::sealed);
         self.peers.send_along(rank, path, challenges, cx);
+        // A late hello must not undo what the rank has reported since.
+        self.peers.set_batches(rank, batches);
         Ok(())
     }
 

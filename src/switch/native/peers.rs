@@ -128,11 +128,12 @@ impl Peers {
         self.sender.set_worker(rank, destination);
     }
 
-    pub fn set_batches(&mut self, rank: Rank, batches: bool) {
-        self.peers[usize::from(rank)].batches = batches;
+    /// Gives what was set before.
+    pub fn set_batches(&mut self, rank: Rank, batches: bool) -> bool {
         if let Some(destination) = self.sender.worker_mut(rank) {
             destination.batches = batches;
         }
+        std::mem::replace(&mut self.peers[usize::from(rank)].batches, batches)
     }
 
     /// Where `rank` has confirmed that it is.

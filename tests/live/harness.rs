@@ -1,0 +1,120 @@
+//! Switches and ranks as threads of the test.
+
+use std::net::SocketAddrV4;
+use std::process::Command;
+use std::time::Duration;
+
+use aggswitch::lab::{Rack, RackOptions};
+use aggswitch::server::{Attachment, ServerOptions};
+use aggswitch::switch::status::JobStatus;
+use aggswitch::{Config, Group, Op, Server, Transport};
+
+pub fn aggswitch(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_aggswitch"));
+    command.args(args);
+    command
+}
+
+/// Runs a command that must succeed, and gives its standard output.
+pub fn output(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{command:?}: {errors}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub fn config(switches: impl ToString, rank: usize, workers: usize) -> Config {
+    let mut config = Config::new(switches, "test", rank, workers);
+    config.timeout = Duration::from_secs(60);
+    config
+}
+
+/// Runs `work` for each rank, on a thread each.
+pub fn ranks<T: Send>(workers: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> = (0..workers)
+            .map(|rank| scope.spawn(move || work(rank)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
+
+/// Sums `count` integers, and checks every one.
+pub fn check_sum(group: &mut Group, count: usize) {
+    let value =
+        |rank: usize, index: usize| (index as i32).wrapping_mul(0x1234_5677 + 2 * rank as i32);
+    let mut values: Vec<_> = (0..count).map(|index| value(group.rank(), index)).collect();
+    group.allreduce(&mut values, Op::Sum).unwrap();
+    let sum =
+        |index| (0..group.workers()).fold(0i32, |sum, rank| sum.wrapping_add(value(rank, index)));
+    assert!(
+        values.into_iter().eq((0..count).map(sum)),
+        "a sum of {count} is wrong"
+    );
+}
+
+/// The first job of each of a switch's threads.
+pub fn job_status(server: &Server) -> Vec<JobStatus> {
+    let jobs = server
+        .control()
+        .data
+        .ask_all(|_, engine| engine.switch.jobs(engine.now()).remove(0));
+    tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap()
+        .block_on(jobs)
+        .unwrap()
+}
+
+/// A rack with a switch on its bridge.
+pub struct Bridged {
+    pub server: Server,
+    pub rack: Rack,
+}
+
+impl Bridged {
+    pub fn new(workers: usize, options: RackOptions) -> Self {
+        Self::with(workers, options, ServerOptions::default())
+    }
+
+    pub fn with(workers: usize, rack: RackOptions, switch: ServerOptions) -> Self {
+        let rack = Rack::new(workers, rack).unwrap();
+        let options = ServerOptions {
+            attachment: Attachment::Bridge(Rack::BRIDGE.into()),
+            ip: Some(Rack::SWITCH_IP),
+            listen: SocketAddrV4::new(Rack::BRIDGE_IP, 50099),
+            open: true,
+            ..switch
+        };
+        let server = rack.namespace().run(|| Server::start(options)).unwrap();
+        Self { server, rack }
+    }
+
+    /// Runs `work` for a rank on each host. The ranks take `transports` in turn.
+    pub fn job<T: Send>(
+        &self,
+        transports: &[Transport],
+        work: impl Fn(&mut Group) -> T + Sync,
+    ) -> Vec<T> {
+        let (hosts, address) = (self.rack.hosts(), self.server.address());
+        ranks(hosts.len(), |rank| {
+            hosts[rank].namespace().enter().unwrap();
+            let mut config = config(address, rank, hosts.len());
+            config.transport = transports[rank % transports.len()];
+            work(&mut Group::join(&config).unwrap())
+        })
+    }
+
+    /// Checks a sum of `count` integers, and gives the job as the switch then saw it.
+    pub fn sum(&self, transports: &[Transport], count: usize) -> JobStatus {
+        let work = |group: &mut Group| {
+            check_sum(group, count);
+            job_status(&self.server).remove(0)
+        };
+        self.job(transports, work).remove(0)
+    }
+}

@@ -1,0 +1,9 @@
+//! The switch and its workers on real sockets and real bridges.
+
+mod api;
+mod bridge;
+#[path = "../common/mod.rs"]
+mod common;
+mod demo;
+mod fast_path;
+mod harness;
