@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 const REORDER_SPREAD: Duration = Duration::from_millis(2);
 /// The most bytes held back. Like a full queue, an injector drops what comes beyond them.
 const MAX_HELD: usize = 256 << 20;
+/// About what holding a packet takes, beyond its bytes.
+const ENTRY_SIZE: usize = 128;
 
 /// What happens to packets. The probabilities are from 0 to 1, for each packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,7 +80,7 @@ impl<T: Clone> Injector<T> {
                 due += REORDER_SPREAD.mul_f64(self.rng.f64());
             }
             self.count += 1;
-            self.held_bytes += bytes.len();
+            self.held_bytes += ENTRY_SIZE + bytes.len();
             self.held.insert((due, self.count), (tag.clone(), bytes));
         }
     }
@@ -98,7 +100,7 @@ impl<T: Clone> Injector<T> {
             .held
             .first_entry()
             .filter(|entry| entry.key().0 <= now)?;
-        self.held_bytes -= entry.get().1.len();
+        self.held_bytes -= ENTRY_SIZE + entry.get().1.len();
         Some(entry.remove())
     }
 }

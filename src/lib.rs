@@ -10,11 +10,13 @@ pub mod faults;
 pub mod group;
 pub mod inspect;
 pub mod lab;
+pub mod logging;
 #[allow(unsafe_code)]
 pub mod port;
 pub mod reduce;
 pub mod server;
 pub mod sim;
+pub mod status;
 pub mod switch;
 pub mod text;
 pub mod tofino;

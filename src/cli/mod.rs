@@ -1,18 +1,26 @@
 //! The command line: one module for each command, each with its `Args` and its `run`.
 
 mod bench;
+mod capture;
 mod demo;
 mod doctor;
+mod faults;
 mod inspect;
 mod lab;
+mod remote;
 mod replay;
 mod run;
+mod status;
+mod top;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, IsTerminal};
 
 use clap::{Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::prelude::*;
+
+use crate::logging::RateLimit;
 
 /// An in-network aggregation switch for any Linux box, over RoCEv2 and UDP.
 #[derive(Parser)]
@@ -35,6 +43,10 @@ enum LogFormat {
 enum Command {
     Demo(demo::Args),
     Run(run::Args),
+    Status(status::Args),
+    Top(top::Args),
+    Capture(capture::Args),
+    Faults(faults::Args),
     Replay(replay::Args),
     Inspect(inspect::Args),
     Lab(lab::Args),
@@ -48,6 +60,10 @@ impl Command {
         match self {
             Self::Demo(args) => demo::run(args),
             Self::Run(args) => run::run(args),
+            Self::Status(args) => status::run(args),
+            Self::Top(args) => top::run(args),
+            Self::Capture(args) => capture::run(args),
+            Self::Faults(args) => faults::run(args),
             Self::Replay(args) => replay::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Lab(args) => lab::run(args),
@@ -93,7 +109,7 @@ fn start_logging(format: LogFormat, level: &str) {
         .with_writer(std::io::stderr);
     // An embedding program may have set its own subscriber already.
     let _ = match format {
-        LogFormat::Text => logs.try_init(),
-        LogFormat::Json => logs.json().try_init(),
+        LogFormat::Text => logs.finish().with(RateLimit::default()).try_init(),
+        LogFormat::Json => logs.json().finish().with(RateLimit::default()).try_init(),
     };
 }

@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::Config;
 use crate::control::{self, Secret};
-use crate::server::{Attachment, Recording, Server, ServerOptions};
+use crate::server::{Attachment, FaultRule, Recording, Server, ServerOptions};
 use crate::switch::DEFAULT_PORT;
 use crate::units::{parse_duration, parse_size};
 use crate::wire::Mac;
@@ -54,6 +54,15 @@ pub struct Args {
     /// Write every packet to this capture
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
+    /// Serve Prometheus metrics at /metrics here, to this host and to callers with the token
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_endpoint)]
+    metrics: Option<SocketAddrV4>,
+    /// Inject faults, such as loss=5%,rank=1,direction=down (see `aggswitch faults --help`)
+    #[arg(long, value_name = "RULE")]
+    fault: Vec<FaultRule>,
+    /// The seed of the faults
+    #[arg(long, default_value_t = 0, requires = "fault")]
+    seed: u64,
     /// The P_Key of RoCE packets [default: 0xffff]
     #[arg(long, value_parser = parse_partition_key)]
     pkey: Option<u16>,
@@ -78,6 +87,15 @@ pub struct Args {
     /// Say where the switch is as one line of JSON, once it is ready
     #[arg(long)]
     json: bool,
+}
+
+fn parse_endpoint(text: &str) -> Result<SocketAddrV4, String> {
+    match text.split_once(':') {
+        Some((host, _)) if !host.is_empty() => {
+            control::client::resolve(text).map_err(|error| error.to_string())
+        }
+        _ => Err("give a host and a port, such as 127.0.0.1:9099".into()),
+    }
 }
 
 fn parse_partition_key(text: &str) -> Result<u16, String> {
@@ -137,6 +155,7 @@ impl Args {
             heartbeat_timeout,
             threads: self.threads,
             cores: self.pin.clone(),
+            metrics: self.metrics,
         })
     }
 }
@@ -150,6 +169,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     control::runtime()?.block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let server = Server::start(args.options()?)?;
+        server.set_faults(&args.fault, args.seed);
         let recording = args.pcap.as_deref().map(|path| server.record(path)).transpose()?;
         announce(&server, args.json);
         while !server.has_failed() {
@@ -176,6 +196,7 @@ fn announce(server: &Server, json: bool) {
         let ready = serde_json::json!({
             "listen": listen,
             "udp": data.udp,
+            "metrics": server.metrics_address(),
             "port": frames.map(|frames| &frames.name),
             "ip": frames.map(|frames| frames.host.ip),
             "mac": frames.map(|frames| frames.host.mac.to_string()),

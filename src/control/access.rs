@@ -1,7 +1,8 @@
-//! Tokens and job secrets.
+//! Tokens, job secrets, and who may do what.
 
 use std::fmt;
 use std::io;
+use std::net::SocketAddr;
 use std::path::Path;
 
 use subtle::ConstantTimeEq;
@@ -70,23 +71,65 @@ impl fmt::Debug for Secret {
     }
 }
 
+/// What is known of who made a request.
+pub(super) struct Caller {
+    is_local: bool,
+    token: Option<Vec<u8>>,
+}
+
+impl Caller {
+    /// A caller at the `peer` end of a TCP connection.
+    pub fn new(
+        (peer, own): (Option<SocketAddr>, Option<SocketAddr>),
+        token: Option<Vec<u8>>,
+    ) -> Self {
+        // A host that calls one of its own addresses does so from that address.
+        let is_local = |peer: SocketAddr| {
+            peer.ip().is_loopback() || own.is_some_and(|own| own.ip() == peer.ip())
+        };
+        Self {
+            is_local: peer.is_some_and(is_local),
+            token,
+        }
+    }
+
+    pub fn of<T>(request: &Request<T>) -> Self {
+        let shown = request.metadata().get_bin(TOKEN_ENTRY);
+        let token = shown.map(|value| value.to_bytes().unwrap_or_default().into());
+        Self::new((request.remote_addr(), request.local_addr()), token)
+    }
+}
+
 impl Control {
     /// Refuses a request that does not show the switch's token, if it has one.
     pub fn check_token<T>(&self, request: &Request<T>) -> Result<(), Status> {
-        let Some(token) = &self.options.token else {
-            return Ok(());
-        };
-        match request
-            .metadata()
-            .get_bin(TOKEN_ENTRY)
-            .map(MetadataValue::to_bytes)
-        {
-            Some(Ok(shown)) if token.matches(&shown) => Ok(()),
-            Some(_) => Err(Status::unauthenticated(
+        match self.options.token {
+            Some(_) => self.check_operator(&Caller::of(request)),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses a caller who may not see status: one from another host, without the token.
+    pub(super) fn check_observer(&self, caller: &Caller) -> Result<(), Status> {
+        match caller.is_local {
+            true => Ok(()),
+            false => self.check_operator(caller),
+        }
+    }
+
+    /// Refuses a caller without the token or, if the switch has none, from another host.
+    pub(super) fn check_operator(&self, caller: &Caller) -> Result<(), Status> {
+        match (&self.options.token, &caller.token) {
+            (Some(token), Some(shown)) if token.matches(shown) => Ok(()),
+            (Some(_), Some(_)) => Err(Status::unauthenticated(
                 "the token is not this switch's: check AGGSWITCH_TOKEN",
             )),
-            None => Err(Status::unauthenticated(
+            (Some(_), None) => Err(Status::unauthenticated(
                 "this switch needs its token: set AGGSWITCH_TOKEN",
+            )),
+            (None, _) if caller.is_local => Ok(()),
+            (None, _) => Err(Status::permission_denied(
+                "this switch has no token, so it is administered only from its own host",
             )),
         }
     }

@@ -117,7 +117,7 @@ pub async fn hold(
 }
 
 /// Whether the switch itself chose this status, as against the connection failing.
-fn is_refusal(status: &Status) -> bool {
+pub(super) fn is_refusal(status: &Status) -> bool {
     use Code::*;
     let ours = [
         InvalidArgument,

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior};
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::proto::switch_event::Event as Reply;
 use super::proto::worker_event::Event;
 use super::proto::{self, SwitchEvent, WorkerEvent, jobs_server::Jobs};
-use super::registry::{Events, Readiness, check_join};
+use super::registry::{Events, MAX_EVENTS, Readiness, check_join};
 use super::{Control, HEARTBEAT};
 use crate::server::Engine;
 use crate::switch::native::{Path, RoceTarget};
@@ -22,11 +22,14 @@ use crate::wire::Rank;
 use crate::wire::native::{Geometry, Key};
 use crate::wire::roce::{Psn, Qpn};
 
+/// The bytes of a worker's reason for failing that are kept.
+const MAX_REASON: usize = 2048;
+
 pub(super) struct Service(pub Arc<Control>);
 
 #[tonic::async_trait]
 impl Jobs for Service {
-    type JoinStream = UnboundedReceiverStream<Result<SwitchEvent, Status>>;
+    type JoinStream = ReceiverStream<Result<SwitchEvent, Status>>;
 
     async fn join(
         &self,
@@ -42,7 +45,7 @@ impl Jobs for Service {
                 "a control stream starts with a join",
             ));
         };
-        let (events, replies) = mpsc::unbounded_channel();
+        let (events, replies) = mpsc::channel(MAX_EVENTS);
         let seat = Seat::take(Arc::clone(&self.0), join, address, events)?;
         tokio::spawn(seat.attend(stream));
         Ok(Response::new(replies.into()))
@@ -55,7 +58,7 @@ struct Seat {
     id: WorkerId,
     key: Key,
     /// The job holds the stream open, so that it closes when the job ends.
-    events: mpsc::WeakUnboundedSender<Result<SwitchEvent, Status>>,
+    events: mpsc::WeakSender<Result<SwitchEvent, Status>>,
     /// Whether it speaks RoCE, once it has registered.
     roce: Option<bool>,
 }
@@ -116,12 +119,22 @@ impl Seat {
         Ok(seat)
     }
 
-    /// Says whether the job is still there to reply for.
-    fn reply(&self, event: Reply) -> bool {
-        let event = Some(event);
-        self.events
-            .upgrade()
-            .is_some_and(|events| events.send(Ok(SwitchEvent { event })).is_ok())
+    fn reply(&self, event: Reply) {
+        if let Some(events) = self.events.upgrade() {
+            let _ = events.try_send(Ok(SwitchEvent { event: Some(event) }));
+        }
+    }
+
+    /// Sends a heartbeat, unless the worker has yet to read what came before. Says whether the job
+    /// and the stream are still there.
+    fn beat(&self) -> bool {
+        let Some(events) = self.events.upgrade() else {
+            return false;
+        };
+        if events.capacity() == MAX_EVENTS {
+            self.reply(Reply::Heartbeat(self.heartbeat()));
+        }
+        !events.is_closed()
     }
 
     async fn attend(mut self, mut stream: Streaming<WorkerEvent>) {
@@ -138,7 +151,7 @@ impl Seat {
                     if heard.elapsed() > patience {
                         break format!("sent no heartbeat for {patience:?}: it is stopped, or cut off from the switch");
                     }
-                    if self.reply(Reply::Heartbeat(self.heartbeat())) { continue } else { break GONE.into() }
+                    if self.beat() { continue } else { break GONE.into() }
                 }
             };
             heard = Instant::now();
@@ -150,7 +163,10 @@ impl Seat {
                 Some(Some(Event::Leave(leave))) => {
                     return self.control.leave(self.id, leave.collectives);
                 }
-                Some(Some(Event::Fail(reason))) => Err(format!("failed: {}", printable(&reason))),
+                Some(Some(Event::Fail(reason))) => Err(format!(
+                    "failed: {}",
+                    printable(&reason[..reason.floor_char_boundary(MAX_REASON)])
+                )),
                 Some(Some(Event::Heartbeat(_)) | None) => Ok(()),
                 Some(Some(Event::Join(_) | Event::Register(_))) => Err("joined twice".into()),
                 None => Err(GONE.into()),
@@ -322,7 +338,12 @@ impl Control {
         let Some(job) = self.registry().release(id) else {
             return;
         };
-        tracing::info!(id, name = ?job.name, reason, "job ended");
+        if culprit.is_some() {
+            tracing::warn!(id, name = ?job.name, reason, "job failed");
+            self.registry().note_failure(&job, reason);
+        } else {
+            tracing::info!(id, name = ?job.name, reason, "job ended");
+        }
         job.tell(&Reply::Ended(proto::Ended {
             rank: culprit.map(u32::from),
             reason: reason.into(),

@@ -1,6 +1,7 @@
 //! The control plane: gRPC joins, on a thread of their own and never on the data path.
 
 mod access;
+pub mod admin;
 pub mod client;
 mod discovery;
 mod grant;
@@ -20,12 +21,13 @@ use tonic::service::RoutesBuilder;
 use tonic::transport::server::{Connected, TcpConnectInfo};
 
 pub use self::access::Secret;
+use self::admin::snapshot::History;
 use self::proto::jobs_server::JobsServer;
 use self::registry::Registry;
 use crate::port::fork::Unshared;
 use crate::server::{DataPlane, ServerOptions};
 
-/// The messages of `proto/aggswitch.proto`.
+/// The messages of `proto/aggswitch.proto` and `proto/admin.proto`.
 #[allow(missing_docs, clippy::all)]
 pub mod proto {
     tonic::include_proto!("aggswitch.v1");
@@ -45,6 +47,7 @@ pub struct Control {
     /// How the switch was started.
     pub options: ServerOptions,
     registry: Mutex<Registry>,
+    history: Mutex<History>,
 }
 
 impl Control {
@@ -54,12 +57,17 @@ impl Control {
             data,
             options,
             registry,
+            history: Mutex::default(),
         }
     }
 
     /// The jobs and the memory budget.
     pub fn registry(&self) -> MutexGuard<'_, Registry> {
         self.registry.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn history(&self) -> MutexGuard<'_, History> {
+        self.history.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -78,22 +86,44 @@ pub(crate) fn runtime() -> io::Result<tokio::runtime::Runtime> {
         .build()
 }
 
-/// Starts a thread that serves `listener` until it is `stopped`.
+/// Starts a thread that serves `listener` and `metrics` until it is `stopped`.
 pub(crate) fn spawn(
     control: Arc<Control>,
     listener: std::net::TcpListener,
+    metrics: Option<std::net::TcpListener>,
     stopped: oneshot::Receiver<()>,
 ) -> io::Result<JoinHandle<()>> {
     let runtime = runtime()?;
-    listener.set_nonblocking(true)?;
-    // The standard library's backlog of 128 is short of a large job's ranks, which all come at once.
-    rustix::net::listen(&listener, 4096)?;
-    let listener = {
+    let adopt = |listener: std::net::TcpListener| {
+        listener.set_nonblocking(true)?;
+        // The standard library's backlog of 128 is short of a large job's ranks, which all come at once.
+        rustix::net::listen(&listener, 4096)?;
         let _inside = runtime.enter();
-        Unshared::new(TcpListener::from_std(listener)?)
+        TcpListener::from_std(listener).map(Unshared::new)
     };
+    let listener = adopt(listener)?;
+    if let Some(metrics) = metrics.map(adopt).transpose()? {
+        runtime.spawn(admin::metrics::serve(Arc::clone(&control), metrics));
+    }
+    runtime.spawn(admin::watch::watch(Arc::clone(&control)));
     let thread = std::thread::Builder::new().name("control".into());
     thread.spawn(move || runtime.block_on(serve(control, listener, stopped)))
+}
+
+/// The next connection. Running out of descriptors is waited out.
+async fn accept(listener: &TcpListener) -> Unshared<TcpStream> {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let _ = stream.set_nodelay(true);
+                return Unshared::new(stream);
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(HEARTBEAT).await;
+            }
+        }
+    }
 }
 
 async fn serve(
@@ -102,20 +132,9 @@ async fn serve(
     stopped: oneshot::Receiver<()>,
 ) {
     let (connections, incoming) = mpsc::channel::<io::Result<_>>(1);
-    tokio::spawn(async move {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => {
-                    let _ = stream.set_nodelay(true);
-                    let _ = connections.send(Ok(Unshared::new(stream))).await;
-                }
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
-                    tokio::time::sleep(HEARTBEAT).await;
-                }
-            }
-        }
-    });
+    tokio::spawn(
+        async move { while connections.send(Ok(accept(&listener).await)).await.is_ok() {} },
+    );
 
     let jobs = JobsServer::new(join::Service(Arc::clone(&control)));
     let mut routes = RoutesBuilder::default();
@@ -126,6 +145,7 @@ async fn serve(
         .http2_keepalive_interval(Some(2 * HEARTBEAT_TIMEOUT))
         .add_routes(routes.routes())
         .add_service(jobs.max_decoding_message_size(MAX_REQUEST))
+        .add_service(admin::service(&control))
         .serve_with_incoming(ReceiverStream::new(incoming));
     tokio::select! {
         outcome = server => tracing::error!(?outcome, "the control plane stopped"),

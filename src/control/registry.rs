@@ -1,6 +1,6 @@
 //! Who is in which native job, and the memory budget that all jobs share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::time::Instant;
 
@@ -19,8 +19,22 @@ pub const MAX_JOBS: usize = 256;
 /// The longest name of a job, in bytes.
 pub const MAX_NAME: usize = 256;
 
-/// A worker's control stream. Only its own heartbeats wait for room, and the rest are few.
-pub(super) type Events = mpsc::UnboundedSender<Result<SwitchEvent, Status>>;
+/// How many failed jobs are remembered.
+const FAILURES: usize = 8;
+
+/// A worker's control stream.
+pub(super) type Events = mpsc::Sender<Result<SwitchEvent, Status>>;
+/// Room for all that a worker is ever told but heartbeats, which are sent only into an empty queue.
+pub(super) const MAX_EVENTS: usize = MAX_WORKERS + 8;
+
+/// A native job that an error ended.
+#[derive(Debug)]
+pub(super) struct Failure {
+    pub id: JobId,
+    pub name: String,
+    pub at: Instant,
+    pub reason: String,
+}
 
 /// What a rank's handshake found.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +54,8 @@ pub struct Readiness {
 pub struct Member {
     /// Where its control stream comes from.
     pub address: Option<IpAddr>,
+    /// When it joined.
+    pub joined: Instant,
     /// What its handshake found, once it has finished.
     pub ready: Option<Readiness>,
     /// Its control stream, until it leaves.
@@ -64,8 +80,6 @@ pub struct Job {
     pub id: JobId,
     /// Its name, as its creator gave it. It may hold any characters.
     pub name: String,
-    /// When its first rank joined.
-    pub created: Instant,
     /// Whether all its ranks have been ready.
     pub started: bool,
     /// Its ranks.
@@ -95,7 +109,7 @@ impl Job {
             .flatten()
             .filter_map(|member| member.events.as_ref())
         {
-            let _ = events.send(Ok(SwitchEvent {
+            let _ = events.try_send(Ok(SwitchEvent {
                 event: Some(event.clone()),
             }));
         }
@@ -130,10 +144,11 @@ impl Job {
 #[derive(Debug)]
 pub struct Registry {
     budget: u64,
-    /// The memory of every job, of either dialect.
-    reserved: BTreeMap<JobId, u64>,
+    /// The memory of every job, of either dialect, and when the job was made.
+    reserved: BTreeMap<JobId, (u64, Instant)>,
     last_id: JobId,
     jobs: BTreeMap<JobId, Job>,
+    failures: VecDeque<Failure>,
 }
 
 impl Registry {
@@ -143,6 +158,7 @@ impl Registry {
             reserved: BTreeMap::new(),
             last_id: 0,
             jobs: BTreeMap::new(),
+            failures: VecDeque::new(),
         }
     }
 
@@ -155,14 +171,44 @@ impl Registry {
         self.jobs.get_mut(&id)
     }
 
+    /// The numbers of the jobs of either dialect, oldest first.
+    pub(super) fn ids(&self) -> impl Iterator<Item = JobId> {
+        self.reserved.keys().copied()
+    }
+
+    pub(super) fn created(&self, id: JobId) -> Option<Instant> {
+        Some(self.reserved.get(&id)?.1)
+    }
+
+    /// How many jobs have ended.
+    pub(super) fn ended(&self) -> u64 {
+        self.last_id - self.reserved.len() as u64
+    }
+
+    pub(super) fn failures(&self) -> impl Iterator<Item = &Failure> {
+        self.failures.iter()
+    }
+
+    pub(super) fn note_failure(&mut self, job: &Job, reason: &str) {
+        if self.failures.len() == FAILURES {
+            self.failures.pop_front();
+        }
+        self.failures.push_back(Failure {
+            id: job.id,
+            name: job.name.clone(),
+            at: Instant::now(),
+            reason: reason.into(),
+        });
+    }
+
     /// The bytes that no job has been promised.
     pub fn free(&self) -> u64 {
-        self.budget - self.reserved.values().sum::<u64>()
+        self.budget - self.reserved.values().map(|job| job.0).sum::<u64>()
     }
 
     /// The bytes that a job has been promised.
     pub fn reserved(&self, id: JobId) -> u64 {
-        self.reserved.get(&id).copied().unwrap_or(0)
+        self.reserved.get(&id).map_or(0, |job| job.0)
     }
 
     /// Sets `bytes` aside for a new job of either dialect, and gives it a number.
@@ -180,7 +226,7 @@ impl Registry {
             )));
         }
         self.last_id += 1;
-        self.reserved.insert(self.last_id, bytes);
+        self.reserved.insert(self.last_id, (bytes, Instant::now()));
         Ok(self.last_id)
     }
 
@@ -188,7 +234,7 @@ impl Registry {
     pub(super) fn trim(&mut self, id: JobId, bytes: u64) {
         self.reserved
             .entry(id)
-            .and_modify(|reserved| *reserved = bytes.min(*reserved));
+            .and_modify(|(reserved, _)| *reserved = bytes.min(*reserved));
     }
 
     /// Gives back a job's memory and, if it is native, takes it off the list.
@@ -246,7 +292,6 @@ impl Registry {
         let job = self.jobs.entry(id).or_insert_with(|| Job {
             id,
             name: name.clone(),
-            created: Instant::now(),
             started: false,
             members: (0..*workers).map(|_| None).collect(),
             key,
@@ -256,6 +301,7 @@ impl Registry {
         });
         job.members[*rank as usize] = Some(Member {
             address,
+            joined: Instant::now(),
             ready: None,
             events: Some(events),
         });

@@ -5,6 +5,7 @@ pub mod cable;
 pub mod ethtool;
 mod explain;
 pub mod fork;
+pub mod heap;
 mod inbox;
 pub mod link;
 pub mod netlink;

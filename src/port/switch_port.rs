@@ -52,6 +52,8 @@ pub struct SwitchPort {
     outbox: Outbox,
     capacity: usize,
     dscp: u8,
+    /// The overflows of the sockets that have been closed.
+    past_overflows: u64,
 }
 
 impl SwitchPort {
@@ -76,6 +78,7 @@ impl SwitchPort {
             outbox: Outbox::default(),
             capacity,
             dscp,
+            past_overflows: 0,
         };
         port.watch(shared, Delivery::Datagrams)?;
         Ok(port)
@@ -126,12 +129,10 @@ impl SwitchPort {
         &self.outbox.refusals
     }
 
-    /// How many packets the kernel has dropped because the queue of an open socket was full.
+    /// How many packets the kernel has dropped because a socket's queue was full.
     pub fn overflows(&self) -> u64 {
-        self.sockets
-            .values()
-            .map(|(open, _)| socket::drops(open))
-            .sum()
+        let open = self.sockets.values().map(|(open, _)| socket::drops(open));
+        self.past_overflows + open.sum::<u64>()
     }
 
     /// Gives the worker at `peer` a socket of its own.
@@ -154,6 +155,7 @@ impl SwitchPort {
             .remove(&peer)
             .and_then(|fd| self.sockets.remove(&fd))
         {
+            self.past_overflows += socket::drops(&socket);
             // Closing is not enough if a forked child has a copy.
             let _ = epoll::delete(&self.epoll, &socket);
         }

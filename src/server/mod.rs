@@ -3,10 +3,11 @@
 mod data_plane;
 mod engine;
 mod recording;
+mod rules;
 mod wrappers;
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -16,7 +17,8 @@ use tokio::sync::oneshot;
 pub use self::data_plane::{DEFAULT_IP, DataPlane, FramePort, MAX_THREADS};
 pub use self::engine::{Engine, EngineHandle};
 pub use self::recording::Recording;
-pub use self::wrappers::{FaultRule, Tap, Wrappers};
+pub use self::rules::FaultRule;
+pub use self::wrappers::{Tap, Wrappers};
 use crate::config::Config;
 use crate::control::{self, Control, Secret};
 use crate::port::Explain;
@@ -69,6 +71,8 @@ pub struct ServerOptions {
     pub threads: usize,
     /// The cores to pin them to, in turn. With none they are not pinned.
     pub cores: Vec<usize>,
+    /// Where to serve Prometheus metrics. Port 0 is any.
+    pub metrics: Option<SocketAddrV4>,
 }
 
 impl Default for ServerOptions {
@@ -89,6 +93,7 @@ impl Default for ServerOptions {
             heartbeat_timeout: control::HEARTBEAT_TIMEOUT,
             threads: 1,
             cores: Vec::new(),
+            metrics: None,
         }
     }
 }
@@ -104,6 +109,7 @@ impl Default for ServerOptions {
 /// ```
 pub struct Server {
     address: SocketAddrV4,
+    metrics_address: Option<SocketAddrV4>,
     control: Arc<Control>,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
     generation: u64,
@@ -118,10 +124,8 @@ impl Server {
                 "listening on {listen} needs a token (AGGSWITCH_TOKEN or --token-file), or --no-token to let anyone join"
             )));
         }
-        let listener = TcpListener::bind(listen).explain(format_args!("listening on {listen}"))?;
-        let SocketAddr::V4(address) = listener.local_addr()? else {
-            unreachable!("it was bound to an IPv4 address");
-        };
+        let (listener, address) = bind(listen)?;
+        let (metrics, metrics_address) = options.metrics.map(bind).transpose()?.unzip();
         let control = Arc::new(Control::new(DataPlane::start(&options)?, options));
         if let Some(config) = control.options.config.clone() {
             for _ in 0..config.job_count() {
@@ -134,9 +138,10 @@ impl Server {
             });
         }
         let (stop, stopped) = oneshot::channel();
-        let thread = control::spawn(Arc::clone(&control), listener, stopped)?;
+        let thread = control::spawn(Arc::clone(&control), listener, metrics, stopped)?;
         Ok(Self {
             address,
+            metrics_address,
             control,
             running: Some((stop, thread)),
             generation: crate::port::fork::generation(),
@@ -154,6 +159,11 @@ impl Server {
     /// Where workers join.
     pub fn address(&self) -> SocketAddrV4 {
         self.address
+    }
+
+    /// Where it serves metrics, if it does.
+    pub fn metrics_address(&self) -> Option<SocketAddrV4> {
+        self.metrics_address
     }
 
     /// Its control plane, and through that its data threads.
@@ -184,10 +194,7 @@ impl Server {
 
     /// Replaces its fault rules. A packet gets the faults of the first rule that matches it.
     pub fn set_faults(&self, rules: &[FaultRule], seed: u64) {
-        for (index, engine) in (0..).zip(&self.control.data.engines) {
-            let rules = rules.to_vec();
-            engine.send(move |engine| engine.wrappers.set_faults(rules, seed.wrapping_add(index)));
-        }
+        drop(self.control.set_faults(rules, seed));
     }
 
     /// Writes every packet to a capture at `path`, until the switch or the recording ends.
@@ -199,6 +206,12 @@ impl Server {
         }
         Ok(recording)
     }
+}
+
+fn bind(address: SocketAddrV4) -> io::Result<(TcpListener, SocketAddrV4)> {
+    let listener = TcpListener::bind(address).explain(format_args!("listening on {address}"))?;
+    let port = listener.local_addr()?.port();
+    Ok((listener, SocketAddrV4::new(*address.ip(), port)))
 }
 
 impl Drop for Server {

@@ -6,25 +6,11 @@
 use std::net::SocketAddrV4;
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
-
+use super::FaultRule;
 use crate::faults::{Faults, Injector};
 use crate::port::switch_port::SwitchPort;
-use crate::switch::{Egress, JobId, Switch, WorkerId};
-use crate::wire::{Direction, Packet, Rank, Transmit};
-
-/// Faults for some packets. A field that is `None` matches all.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct FaultRule {
-    /// The job.
-    pub job: Option<JobId>,
-    /// The rank.
-    pub rank: Option<Rank>,
-    /// The direction.
-    pub direction: Option<Direction>,
-    /// What happens to them.
-    pub faults: Faults,
-}
+use crate::switch::{Egress, Switch, WorkerId};
+use crate::wire::{Direction, Packet, Transmit};
 
 /// Takes each frame with its time since 1970, and says whether it wants more.
 pub type Tap = Box<dyn FnMut(Duration, &[u8]) -> bool + Send>;
@@ -53,11 +39,6 @@ impl Wrappers {
         self.injector.reseed(seed);
     }
 
-    /// The fault rules.
-    pub fn faults(&self) -> &[FaultRule] {
-        &self.rules
-    }
-
     /// Starts a capture.
     pub fn add_tap(&mut self, tap: Tap) {
         self.taps.push(tap);
@@ -75,16 +56,8 @@ impl Wrappers {
     }
 
     fn faults_for(&self, worker: Option<WorkerId>, direction: Direction) -> Option<Faults> {
-        let matches = |rule: &&FaultRule| {
-            rule.direction.is_none_or(|only| only == direction)
-                && rule
-                    .job
-                    .is_none_or(|job| worker.is_some_and(|worker| worker.job == job))
-                && rule
-                    .rank
-                    .is_none_or(|rank| worker.is_some_and(|worker| worker.rank == rank))
-        };
-        self.rules.iter().find(matches).map(|rule| rule.faults)
+        let mut rules = self.rules.iter();
+        Some(rules.find(|rule| rule.matches(worker, direction))?.faults)
     }
 
     pub(super) fn receive(

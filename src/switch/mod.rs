@@ -197,6 +197,14 @@ impl Switch {
         jobs
     }
 
+    /// One job, if it is here.
+    pub fn job(&self, id: JobId, now: Duration) -> Option<JobStatus> {
+        match self.native.jobs.values().find(|job| job.id() == id) {
+            Some(job) => Some(job.status(now)),
+            None => self.stock.job(id, now),
+        }
+    }
+
     /// Takes one packet. `now` is any clock that does not go back.
     pub fn receive(&mut self, now: Duration, packet: Packet<'_>, out: &mut impl Egress) {
         let Self { native, stock, .. } = self;

@@ -238,6 +238,10 @@ impl Stock {
         job.receive_udp(worker.rank, envelope, datagram, cx)
     }
 
+    pub fn job(&self, id: JobId, now: Duration) -> Option<JobStatus> {
+        Some(self.jobs.get(&id)?.status(now))
+    }
+
     pub fn status(&self, now: Duration) -> impl Iterator<Item = JobStatus> {
         self.jobs.values().map(move |job| job.status(now))
     }
