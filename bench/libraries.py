@@ -51,8 +51,44 @@ class Torch:
         dist.destroy_process_group()
 
 
+class NumPy:
+    """aggswitch's own Python interface."""
+
+    def __init__(self) -> None:
+        import aggswitch
+
+        self.group = aggswitch.Group()
+        self.rank, self.size = self.group.rank, self.group.workers
+
+    def encode(self, values: Array) -> Array:
+        """It reduces f32."""
+        return values
+
+    def bind(self, collective: str, given: Array, result: Array) -> Callable[[], object]:
+        """The call to time."""
+        group = self.group
+        calls: dict[str, Callable[[], object]] = {
+            "allreduce": partial(group.allreduce, result),
+            "reduce": partial(group.reduce, result),
+            "broadcast": partial(group.broadcast, result),
+            "allgather": partial(group.allgather, given, out=result),
+            "reduce-scatter": partial(group.reduce_scatter, given, out=result),
+            "all-to-all": partial(group.all_to_all, given, out=result),
+            "barrier": group.barrier,
+        }
+        return calls[collective]
+
+    def maximum(self, values: list[float]) -> list[float]:
+        """The greatest of all ranks' values."""
+        return [float(value) for value in self.group.allreduce(np.array(values), "max")]
+
+    def close(self) -> None:
+        """Leaves the job."""
+        self.group.close()
+
+
 def load(name: str, bf16: bool) -> Callable[[], Library]:
-    """Imports a library, and gives the function with which a rank joins a job."""
+    """Imports a library once for all ranks, and gives the function with which one joins a job."""
     if name != "gloo":
-        importlib.import_module("aggswitch")
-    return partial(Torch, name, bf16)
+        importlib.import_module("aggswitch.torch")
+    return NumPy if name == "numpy" else partial(Torch, name, bf16)

@@ -1,5 +1,6 @@
 """What is measured, and what comes of it."""
 
+import math
 import statistics
 from dataclasses import dataclass, field
 
@@ -23,6 +24,11 @@ def format_time(microseconds: float) -> str:
         if microseconds >= 0.9995 * unit:
             return f"{microseconds / unit:.3g} {name}"
     return f"{microseconds:.3g} µs"
+
+
+def format_ratio(ratio: float | None) -> str:
+    """Rounds down, so that a miss never reads as its target."""
+    return "-" if ratio is None else f"{math.floor(ratio * 100) / 100:.2f}x"
 
 
 @dataclass(frozen=True)
@@ -91,11 +97,12 @@ class Result:
 
 
 Row = dict[str, Result]
+Table = dict[tuple[Setup, Case], Row]
 
 
-def rows(results: list[Result], suite: str) -> dict[tuple[Setup, Case], Row]:
+def rows(results: list[Result], suite: str) -> Table:
     """A suite's results, by setup and case and then by contender."""
-    table: dict[tuple[Setup, Case], Row] = {}
+    table: Table = {}
     for result in results:
         if result.suite == suite:
             table.setdefault((result.setup, result.case), {})[result.contender] = result

@@ -3,7 +3,7 @@
 import math
 from html import escape
 
-from model import PEERS, Case, Row, Setup, format_size, format_time, speed_up
+from model import PEERS, Table, format_ratio, format_size, format_time, speed_up
 
 # Ours are blues and greens, and the peers' warm, from a palette that colour-blind readers can use.
 COLOURS = {
@@ -17,8 +17,6 @@ COLOURS = {
     "Gloo, bf16": "#cc79a7",
 }
 WIDTH, TOP = 760, 84
-
-Table = dict[tuple[Setup, Case], Row]
 
 
 def _text(x: float, y: float, text: str, anchor: str = "start", style: str = "") -> str:
@@ -61,7 +59,7 @@ def bars(title: str, table: Table) -> str:
         for name, result in row.items():
             ratio = speed_up(row, name) or 0
             label = format_time(result.time) if result.time else "failed"
-            label = f"{ratio:.2f}x, {label}" if ratio else label
+            label = f"{format_ratio(ratio)}, {label}" if ratio else label
             body.append(_box(left, y, ratio * scale, bar - 2, COLOURS[name]))
             body.append(_text(left + ratio * scale + 5, y + 10, label, style='font-size="11"'))
             y += bar

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import plot
-from model import PEERS, Case, Result, Row, Setup, format_time, rows, speed_up
+from model import PEERS, Case, Result, Row, Setup, format_ratio, format_time, rows, speed_up
 from suites import SUITES
 from targets import targets
 
@@ -64,7 +64,7 @@ class Report:
                 target.contender,
                 target.against,
                 f"{target.wanted:g}x",
-                _ratio(target.measured),
+                format_ratio(target.measured),
                 target.verdict,
             ]
             for result, target in targets(self.results)
@@ -75,15 +75,11 @@ class Report:
         return "\n".join([*lines, ""])
 
 
-def _ratio(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{ratio:.2f}x"
-
-
 def _cell(row: Row, contender: str) -> str:
     result = row[contender]
     if result.time is None:
         return "failed"
-    note = result.algorithm if contender in PEERS else _ratio(speed_up(row, contender))
+    note = result.algorithm if contender in PEERS else format_ratio(speed_up(row, contender))
     return format_time(result.time) + (f" ({note})" if note.strip("-") else "")
 
 

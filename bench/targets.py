@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from model import KIB, MIB, Case, Result, Row, Setup, rows, speed_up
-
-Table = dict[tuple[Setup, Case], Row]
+from model import KIB, MIB, Case, Result, Setup, Table, rows, speed_up
 
 
 @dataclass(frozen=True)
