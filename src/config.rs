@@ -19,7 +19,7 @@ use crate::switch::stock::{StockSpec, StockTransport, StockWorker};
 use crate::switch::{JobId, Settings, Switch, UdpPath, WorkerId};
 use crate::wire::native::{Key, MAX_WORKERS};
 use crate::wire::roce::{self, Psn, Qpn};
-use crate::wire::{Host, Mac};
+use crate::wire::{Host, Mac, Rank};
 
 const MAX_FILE: u64 = 16 << 20;
 const MAX_JOBS: usize = 256;
@@ -171,6 +171,22 @@ impl Config {
         self.jobs.len()
     }
 
+    /// Each job with its workers in rank order, or `None` in place of a native job.
+    pub fn stock_jobs(&self) -> Vec<Option<(StockSpec, Vec<StockWorker>)>> {
+        let read = |mut job: Job| {
+            let spec = job.stock()?;
+            let workers = (0..).zip(job.worker);
+            let workers =
+                workers.map(|(rank, table)| table.into_inner().stock(rank, spec.transport));
+            Ok::<_, String>((spec, workers.collect::<Result<_, _>>()?))
+        };
+        let jobs = self.jobs.iter().map(Spanned::get_ref);
+        jobs.map(|job| {
+            (job.protocol != Protocol::Native).then(|| read(job.clone()).expect("it was checked"))
+        })
+        .collect()
+    }
+
     fn install(&self, switch: &mut Switch) -> Result<(), Complaint> {
         let mut memory_left = MAX_MEMORY;
         for (id, table) in (1..).zip(&self.jobs) {
@@ -269,51 +285,39 @@ impl Job {
                 .start(geometry)?;
             Kind::Native(key, geometry)
         } else {
-            let transport = match self.protocol {
-                Protocol::SwitchmlUdp => StockTransport::Udp,
-                _ => StockTransport::Roce {
-                    message_size: take!(self.message_size)?,
-                },
-            };
-            let spec = StockSpec {
-                transport,
-                workers,
-                packet_size: take!(self.packet_size)?,
-                resend_holdoff: (self.resend_holdoff_us.take())
-                    .map_or(StockSpec::DEFAULT_RESEND_HOLDOFF, Duration::from_micros),
-            };
+            let spec = self.stock()?;
             spec.check()?;
             spend(spec.memory(self.worker[0].get_ref().qpns.as_ref().map_or(0, Vec::len)))?;
             switch.add_stock_job(id, spec)?;
-            Kind::Stock(transport)
+            Kind::Stock(spec.transport)
         };
         refuse_left_over!(self: packet_size, message_size, resend_holdoff_us, key, window, slots)?;
         Ok(kind)
+    }
+
+    fn stock(&mut self) -> Result<StockSpec, String> {
+        let transport = match self.protocol {
+            Protocol::SwitchmlUdp => StockTransport::Udp,
+            _ => StockTransport::Roce {
+                message_size: take!(self.message_size)?,
+            },
+        };
+        Ok(StockSpec {
+            transport,
+            workers: self.worker.len(),
+            packet_size: take!(self.packet_size)?,
+            resend_holdoff: (self.resend_holdoff_us.take())
+                .map_or(StockSpec::DEFAULT_RESEND_HOLDOFF, Duration::from_micros),
+        })
     }
 }
 
 impl Worker {
     fn add(&mut self, id: WorkerId, kind: Kind, switch: &mut Switch) -> Result<(), String> {
-        let host = Host {
-            mac: self.mac,
-            ip: self.ip,
-        };
+        let host = self.host();
         match kind {
             Kind::Stock(transport) => {
-                let (queue_pairs, rkey) = match transport {
-                    StockTransport::Udp => (Vec::new(), 0),
-                    StockTransport::Roce { .. } => (self.queue_pairs()?, take!(self.rkey)?),
-                };
-                let first_qpn = StockWorker::configured_qpn(id.rank);
-                switch.add_stock_worker(
-                    id,
-                    &StockWorker {
-                        host,
-                        rkey,
-                        queue_pairs,
-                        first_qpn,
-                    },
-                )?;
+                switch.add_stock_worker(id, &self.stock(id.rank, transport)?)?;
             }
             Kind::Native(key, geometry) => {
                 let vlan = self.vlan.take();
@@ -341,6 +345,26 @@ impl Worker {
             }
         }
         refuse_left_over!(self: rkey, qpns, psns, port, vlan, address, entries, stride)
+    }
+
+    fn host(&self) -> Host {
+        Host {
+            mac: self.mac,
+            ip: self.ip,
+        }
+    }
+
+    fn stock(&mut self, rank: Rank, transport: StockTransport) -> Result<StockWorker, String> {
+        let (queue_pairs, rkey) = match transport {
+            StockTransport::Udp => (Vec::new(), 0),
+            StockTransport::Roce { .. } => (self.queue_pairs()?, take!(self.rkey)?),
+        };
+        Ok(StockWorker {
+            host: self.host(),
+            rkey,
+            queue_pairs,
+            first_qpn: StockWorker::configured_qpn(rank),
+        })
     }
 
     fn queue_pairs(&mut self) -> Result<Vec<(Qpn, Psn)>, String> {

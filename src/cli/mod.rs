@@ -7,6 +7,7 @@ mod doctor;
 mod faults;
 mod inspect;
 mod lab;
+mod p4;
 mod remote;
 mod replay;
 mod run;
@@ -52,6 +53,7 @@ enum Command {
     Lab(lab::Args),
     Bench(bench::Args),
     Doctor(doctor::Args),
+    P4(p4::Args),
 }
 
 impl Command {
@@ -69,6 +71,7 @@ impl Command {
             Self::Lab(args) => lab::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Doctor(args) => doctor::run(args),
+            Self::P4(args) => p4::run(args),
         }
     }
 }
