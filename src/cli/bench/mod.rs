@@ -1,6 +1,7 @@
-//! `aggswitch bench`: times collectives.
+//! `aggswitch bench`: times collectives, and the pipeline alone.
 
 mod collective;
+mod pipeline;
 mod timing;
 mod workload;
 
@@ -11,9 +12,19 @@ mod workload;
 pub struct Args {
     #[command(flatten)]
     collective: collective::Args,
+    #[command(subcommand)]
+    other: Option<Other>,
+}
+
+#[derive(clap::Subcommand)]
+enum Other {
+    Pipeline(pipeline::Args),
 }
 
 /// Runs the benchmark that was asked for.
 pub fn run(args: Args) -> anyhow::Result<u8> {
-    collective::run(args.collective)
+    match args.other {
+        Some(Other::Pipeline(args)) => pipeline::run(args),
+        None => collective::run(args.collective),
+    }
 }
