@@ -48,6 +48,9 @@ pub enum Error {
     /// This rank's program stopped the job.
     #[error("interrupted")]
     Interrupted,
+    /// This rank's program ended the job, for this reason.
+    #[error("{0}")]
+    Aborted(String),
     /// A socket or device of this host failed.
     #[error("{0}")]
     Io(String),

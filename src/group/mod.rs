@@ -75,6 +75,11 @@ impl Canceller {
     pub fn cancel(&self) {
         self.0.fail(Error::Interrupted);
     }
+
+    /// As [`cancel`](Self::cancel), but with [`Error::Aborted`] and a reason for the other ranks.
+    pub fn abort(&self, reason: impl Into<String>) {
+        self.0.fail(Error::Aborted(reason.into()));
+    }
 }
 
 impl Group {

@@ -1,0 +1,19 @@
+"""Makes "aggswitch" a name that `torch.distributed` knows. Every `import torch` runs this."""
+
+from typing import Any
+
+
+def register_backend() -> None:
+    """Registers the backend with PyTorch, which an installed package does by itself."""
+    import torch.distributed as dist
+
+    if dist.is_available() and not hasattr(dist.Backend, "AGGSWITCH"):
+        dist.Backend.register_backend(
+            "aggswitch", _create, extended_api=True, devices=["cpu", "cuda"]
+        )
+
+
+def _create(group: Any, options: Any) -> Any:
+    from .torch import ProcessGroup
+
+    return ProcessGroup(group.store, group.group_rank, group.group_size, group.timeout, options)

@@ -1,0 +1,159 @@
+"""PyTorch's collectives on lists of tensors and on uneven splits, in terms of a group's.
+
+Where there are two ways to run one, every rank must take the same. So each choice rests on sizes
+that all ranks know.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import MismatchError
+from .._group import Group, Op, Wire
+
+
+def allgather(group: Group, outputs: list[Tensor], tensor: Tensor) -> None:
+    """Fills `outputs[r]` with rank r's `tensor`. They may differ in size."""
+    _check(group, outputs, tensor)
+    if _are_even(outputs):
+        _unpack(group.allgather(tensor), outputs)
+        return
+    _unpack(tensor, [outputs[group.rank]])
+    for root, output in enumerate(outputs):
+        group.broadcast(output, root=root)
+
+
+def reduce_scatter(group: Group, output: Tensor, tensors: list[Tensor], op: Op, wire: Wire) -> None:
+    """Fills `output` with the reduction of all ranks' `tensors[rank]`. They may differ in size."""
+    _check(group, tensors, output)
+    packed = _pack(tensors)
+    if _are_even(tensors):
+        group.reduce_scatter(packed, op, out=output, wire=wire)
+        return
+    parts = packed.split_with_sizes(_sizes(tensors))
+    for root, part in enumerate(parts):
+        group.reduce(part, op, root=root, wire=wire)
+    _unpack(parts[group.rank], [output])
+
+
+def all_to_all(group: Group, gloo: Any, outputs: list[Tensor], tensors: list[Tensor]) -> None:
+    """Sends `tensors[r]` to rank r, and fills `outputs[r]` from it."""
+    _check(group, outputs, outputs[group.rank])
+    _check(group, tensors, outputs[group.rank])
+    packed = _pack(tensors)
+    received = packed.new_empty(sum(_sizes(outputs)))
+    all_to_all_single(group, gloo, received, packed, _sizes(outputs), _sizes(tensors))
+    _unpack(received, outputs)
+
+
+def all_to_all_single(
+    group: Group,
+    gloo: Any,
+    output: Tensor,
+    tensor: Tensor,
+    output_splits: Sequence[int],
+    splits: Sequence[int],
+) -> None:
+    """An all-to-all of the first axis, split as given, or evenly. Uneven ones go to `gloo`."""
+    if output.dtype != tensor.dtype:
+        raise TypeError(f"the input holds {tensor.dtype}, and the output {output.dtype}")
+    sent, awaited = _bytes(group, tensor, splits), _bytes(group, output, output_splits)
+    # A rank whose own splits are even cannot tell whether the others' are, so they all say.
+    least, most = min(*sent, *awaited), max(*sent, *awaited)
+    sizes = [[*pair, least, most] for pair in zip(sent, awaited, strict=True)]
+    theirs = group.all_to_all(torch.tensor(sizes, device="cpu")).tolist()
+    for rank, (coming, expected, _, _) in enumerate(theirs):
+        if (coming, expected) != (awaited[rank], sent[rank]):
+            message = (
+                f"ranks disagree in an all-to-all: rank {group.rank} sends {sent[rank]} bytes and "
+                f"expects {awaited[rank]}, and rank {rank} sends {coming} and expects {expected}"
+            )
+            group.abort(message)
+            raise MismatchError(message)
+    if all(row[2] == row[3] == most for row in theirs):
+        group.all_to_all(tensor, out=output)
+        return
+    received = torch.empty(sum(awaited), dtype=torch.uint8, device="cpu")
+    gloo.alltoall_base(received, _as_bytes(tensor), awaited, sent).wait()
+    _unpack(received.view(output.dtype), [output])
+
+
+def gather(group: Group, gloo: Any, outputs: list[Tensor], tensor: Tensor, root: int) -> None:
+    """Fills the root's `outputs[r]` with rank r's `tensor`, through `gloo`."""
+    own = _as_bytes(tensor)
+    if group.rank == root:
+        _check(group, outputs, tensor)
+    _agree(group, tensor, root)
+    received = [torch.empty_like(own) for _ in outputs]
+    gloo.gather(received, own, root).wait()
+    for part, output in zip(received, outputs, strict=True):
+        _unpack(part.view(output.dtype), [output])
+
+
+def scatter(group: Group, gloo: Any, output: Tensor, tensors: list[Tensor], root: int) -> None:
+    """Fills rank r's `output` with the root's `tensors[r]`, through `gloo`."""
+    if group.rank == root:
+        _check(group, tensors, output)
+    _agree(group, output, root)
+    received = torch.empty(output.nbytes, dtype=torch.uint8, device="cpu")
+    gloo.scatter(received, [_as_bytes(tensor) for tensor in tensors], root).wait()
+    _unpack(received.view(output.dtype), [output])
+
+
+def _agree(group: Group, tensor: Tensor, root: int) -> None:
+    """Gloo would hang or abort on ranks that differ, and is slow to notice one that has died."""
+    calls = group.allgather(torch.tensor([tensor.nbytes, root], device="cpu")).tolist()
+    for rank, call in enumerate(calls):
+        if call != calls[0]:
+            message = "ranks disagree: " + " and ".join(
+                f"rank {r} has {calls[r][0]} bytes for root {calls[r][1]}" for r in (0, rank)
+            )
+            group.abort(message)
+            raise MismatchError(message)
+
+
+def _check(group: Group, tensors: list[Tensor], own: Tensor) -> None:
+    if len(tensors) != group.workers:
+        raise ValueError(f"expected a list of {group.workers} tensors, not {len(tensors)}")
+    if other := {tensor.dtype for tensor in tensors} - {own.dtype}:
+        raise TypeError(f"expected tensors of {own.dtype}, not {other.pop()}")
+    if (size := tensors[group.rank].numel()) != own.numel():
+        raise ValueError(f"this rank's tensor has {own.numel()} elements, and the list's {size}")
+
+
+def _bytes(group: Group, tensor: Tensor, splits: Sequence[int]) -> list[int]:
+    rows = tensor.shape[0] if tensor.dim() else 1
+    parts = splits or [rows // group.workers] * group.workers
+    if len(parts) != group.workers or sum(parts) != rows or min(parts) < 0:
+        how = f"as {list(splits)}" if splits else "evenly"
+        raise ValueError(f"{rows} rows cannot be split {how} among {group.workers} ranks")
+    row = math.prod(tensor.shape[1:]) * tensor.element_size()
+    return [part * row for part in parts]
+
+
+def _sizes(tensors: list[Tensor]) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
+
+
+def _are_even(tensors: list[Tensor]) -> bool:
+    return len(set(_sizes(tensors))) == 1
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    plain = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
+    _unpack(tensor, [plain.view(tensor.dtype)])
+    return plain
+
+
+def _pack(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def _unpack(packed: Tensor, outputs: list[Tensor]) -> None:
+    with torch.inference_mode():
+        parts = packed.reshape(-1).split_with_sizes(_sizes(outputs))
+        for part, output in zip(parts, outputs, strict=True):
+            output.data.copy_(part.view(output.shape))

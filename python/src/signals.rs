@@ -1,0 +1,36 @@
+//! Runs Python's signal handlers during a call that waits, so that Ctrl-C stops it.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use aggswitch::group::Interrupt;
+use pyo3::prelude::*;
+
+thread_local! {
+    static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
+    static IN_HANDLER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Gives up when a handler raises. [`take_raised`] then has the exception.
+pub fn interrupt() -> Interrupt {
+    Interrupt(Arc::new(|| {
+        // Only the main thread runs handlers, so no other need wait for the GIL.
+        if rustix::thread::gettid() != rustix::process::getpid() {
+            return false;
+        }
+        let outer = IN_HANDLER.replace(true);
+        let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+        IN_HANDLER.set(outer);
+        raised.map(|error| RAISED.set(Some(error))).is_some()
+    }))
+}
+
+/// What a handler raised during this thread's last call.
+pub fn take_raised() -> Option<PyErr> {
+    RAISED.take()
+}
+
+/// Whether this thread is in a handler, with a call of its own suspended below it.
+pub fn in_handler() -> bool {
+    IN_HANDLER.get()
+}

@@ -1,0 +1,176 @@
+"""What the ranks of the PyTorch tests do. Nothing here imports aggswitch before PyTorch has."""
+
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+
+import collectives
+import pytest
+import torch
+import torch.distributed as dist
+import training
+
+MINUTE = timedelta(seconds=60)
+
+
+def ranks(workers):
+    def mark(scenario):
+        scenario.workers = workers
+        return scenario
+
+    return mark
+
+
+def join(**options):
+    dist.init_process_group("aggswitch", timeout=MINUTE, **options)
+    return sys.modules["aggswitch"]
+
+
+def check_all(module, rank):
+    """Runs a module's checks on one group, which is cheaper than a launch for each."""
+    for name, check in vars(module).items():
+        if name.startswith("check_"):
+            check(rank, dist.get_world_size())
+            print("passed", name, flush=True)
+
+
+@ranks(3)
+def every_collective(rank):
+    join()
+    check_all(collectives, rank)
+    dist.destroy_process_group()
+
+
+@ranks(4)
+def every_kind_of_training(rank):
+    join()
+    check_all(training, rank)
+    dist.destroy_process_group()
+
+
+@ranks(2)
+def a_group_is_made_again(rank):
+    for turn in range(3):
+        if rank == turn % 2:
+            time.sleep(0.2)
+        join()
+        assert collectives.summed(torch.ones(1)) == 2
+        dist.destroy_process_group()
+
+
+@ranks(2)
+def the_wire_format_comes_from_the_environment(rank):
+    os.environ["AGGSWITCH_WIRE"] = "bf16"
+    join()
+    assert collectives.summed(torch.tensor([1 + 2**-12])) == 2
+
+
+@ranks(2)
+def only_one_rank_has_a_switch(rank):
+    import aggswitch
+
+    with aggswitch.Switch() as switch:
+        os.environ["AGGSWITCH"] = switch.address if rank else ""
+        with pytest.raises(aggswitch.Error, match="set for rank 1 and not for rank 0"):
+            join()
+
+
+@ranks(3)
+def the_shard_outstays_its_rank(rank):
+    aggswitch = join()
+    others = dist.new_group([1, 2])
+    values = torch.ones(1 << 20)
+    work = dist.all_reduce(values, async_op=True)
+    if rank == 0:
+        return
+    work.wait()
+    assert values.eq(3).all()
+    time.sleep(0.5)
+    assert collectives.summed(torch.ones(1), group=others) == 2
+    if rank == 1:
+        with pytest.raises(aggswitch.PeerError, match="rank 0 left the job"):
+            dist.barrier()
+    dist.barrier(others)
+
+
+def survive(aggswitch, victim, call=dist.barrier):
+    began = time.monotonic()
+    with pytest.raises(aggswitch.PeerError) as caught:
+        call()
+    assert caught.value.rank == victim, caught.value
+    assert time.monotonic() - began < 5
+
+
+def kill_with_children(rank, victim):
+    aggswitch = join()
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+    for batch in loader:
+        assert collectives.summed(batch) == 3 * loader.dataset[batch.item() // 3]
+    if rank == victim and os.fork() == 0:
+        time.sleep(10)
+        os._exit(0)
+    dist.barrier()
+    if rank == victim:
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+    survive(aggswitch, victim)
+
+
+@ranks(3)
+def a_rank_with_children_is_killed(rank):
+    kill_with_children(rank, 2)
+
+
+@ranks(3)
+def the_shards_rank_is_killed(rank):
+    kill_with_children(rank, 0)
+
+
+@ranks(2)
+def a_rank_raises_during_training(rank):
+    join()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    loss = model(torch.ones(2)).sum()
+    if rank == 0:
+        raise KeyError("a bug")
+    with pytest.raises(RuntimeError, match="rank 0 left the job"):
+        loss.backward()
+
+
+@ranks(2)
+def a_rank_exits_while_another_receives(rank):
+    join()
+    if rank == 0:
+        sys.exit(3)
+    began = time.monotonic()
+    with pytest.raises(RuntimeError):
+        dist.recv(torch.ones(1), 0)
+    assert time.monotonic() - began < 30
+
+
+@ranks(2)
+def timeouts_mismatches_and_aborts(rank):
+    aggswitch = join()
+    late, unlike, uneven, aborted = (dist.new_group() for _ in range(4))
+    if rank == 0:
+        work = dist.barrier(late, async_op=True, timeout=timedelta(seconds=2))
+        with pytest.raises(aggswitch.Timeout, match="still running"):
+            work.wait(timedelta(milliseconds=1))
+        with pytest.raises(aggswitch.Timeout, match="rank 1"):
+            work.wait()
+    dist.barrier()
+
+    with pytest.raises(aggswitch.Error, match=r"1 x f32.*2 x f32"):
+        dist.all_reduce(torch.ones(1 + rank), group=unlike)
+    with pytest.raises(aggswitch.Error, match="ranks disagree"):
+        size = 2 + 2 * rank
+        dist.all_to_all_single(torch.ones(size), torch.ones(size), group=uneven)
+
+    if rank == 0:
+        survive(aggswitch, 1, lambda: dist.barrier(aborted))
+    else:
+        dist.distributed_c10d._abort_process_group(aborted)
+    assert collectives.summed(torch.ones(1)) == 2
+    dist.destroy_process_group()
