@@ -46,8 +46,9 @@ def is_tensor(data: object) -> bool:
 
 def expose(data: Any, writable: bool) -> Exposed:
     """The bytes of `data`. If they need not be `writable`, they may be read-only."""
-    if hasattr(data, "data_ptr") and is_tensor(data):
-        return _expose_tensor(data)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(data, torch.Tensor):
+        return _expose_tensor(torch, data)
     try:
         view = memoryview(data)
     except ValueError:  # NumPy has types that the protocol cannot name, such as bfloat16.
@@ -75,8 +76,7 @@ def _expose_array(data: Any, writable: bool) -> Exposed:
     return view, name, None if plain is array else lambda: np.copyto(array, plain)
 
 
-def _expose_tensor(tensor: Any) -> Exposed:
-    torch = sys.modules["torch"]
+def _expose_tensor(torch: Any, tensor: Any) -> Exposed:
     dtype = tensor.dtype
     name = _TORCH_NAMES.get(dtype)
     if name is None:
@@ -87,15 +87,18 @@ def _expose_tensor(tensor: Any) -> Exposed:
         type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and tensor.is_cpu
         and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg())
+        and not (tensor.is_neg() or (dtype.is_complex and tensor.is_conj()))
     ):
         # The storage is held too, since the tensor can be given another.
         storage, start, size = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
         if size and start + size > storage.data_ptr() + storage.nbytes():
             raise ValueError("the tensor's storage has been freed or shrunk")
         return (start, size, storage), name, None
+    return _stage_tensor(torch, tensor, name)
 
-    plain = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=tensor.is_cuda)
+
+def _stage_tensor(torch: Any, tensor: Any, name: str) -> Exposed:
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
 
     def copy(target: Any, source: Any) -> None:
         # As in PyTorch's own collectives, autograd sees nothing. Both copies block until done.

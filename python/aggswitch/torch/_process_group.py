@@ -19,17 +19,17 @@ from .._errors import Error, PeerError, SwitchError
 from .._group import Group, Op, Wire
 from . import _lists
 from ._rendezvous import Meeting, meet
-from ._work import StagedReceive, Work
+from ._work import DONE, StagedReceive, Work
 
-_OPS: dict[object, Op] = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.AVG: "avg",
-    dist.ReduceOp.PRODUCT: "prod",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max",
-    dist.ReduceOp.BAND: "and",
-    dist.ReduceOp.BOR: "or",
-    dist.ReduceOp.BXOR: "xor",
+_OPS: dict[int, Op] = {
+    dist.ReduceOp.SUM.value: "sum",
+    dist.ReduceOp.AVG.value: "avg",
+    dist.ReduceOp.PRODUCT.value: "prod",
+    dist.ReduceOp.MIN.value: "min",
+    dist.ReduceOp.MAX.value: "max",
+    dist.ReduceOp.BAND.value: "and",
+    dist.ReduceOp.BOR.value: "or",
+    dist.ReduceOp.BXOR.value: "xor",
 }
 _UNUSED_TAG = 2**31 - 1
 
@@ -118,23 +118,23 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        op = _op(opts)
-
-        def run(*tensors: Tensor) -> None:
-            for tensor in tensors:
-                self._group.allreduce(tensor, op, wire=self._wire_for(tensor, op))
-
-        def run_sparse() -> None:
-            self._group.barrier()
-            self._gloo.allreduce(tensors, opts).wait()
-
-        if tensors and tensors[0].is_sparse:
-            return self._launch(opts, tensors, run_sparse, ())
-        return self._launch(opts, tensors, run, tensors)
+        tensor, op = _only(tensors), _op(opts)
+        if tensor.is_sparse:
+            # Gloo gives the tensor new contents, which an alias of it would not pass on.
+            run = functools.partial(self._allreduce_sparse, tensor, opts.reduceOp.op)
+            return self._launch(opts, tensors, run)
+        wire = self._wire_for(tensor, op)
+        return self._launch(opts, tensors, self._group._run, "allreduce", tensor, None, op, wire)
 
     @_collective
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
-        return cast(Work, self.allreduce(tensors, opts))
+        op = _op(opts)
+
+        def run(tensors: list[Tensor]) -> None:
+            for tensor in tensors:
+                self._group.allreduce(tensor, op, wire=self._wire_for(tensor, op))
+
+        return self._launch(opts, tensors, run, tensors)
 
     @_collective
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
@@ -143,17 +143,17 @@ class ProcessGroup(dist.ProcessGroup):
         def run(tensor: Tensor) -> None:
             self._group.reduce(tensor, op, root=root, wire=self._wire_for(tensor, op))
 
-        return self._launch(opts, tensors, run, [_only(tensors)])
+        return self._launch(opts, tensors, run, _only(tensors))
 
     @_collective
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
         run = functools.partial(self._group.broadcast, root=opts.rootRank)
-        return self._launch(opts, tensors, run, [_only(tensors)])
+        return self._launch(opts, tensors, run, _only(tensors))
 
     @_collective
     def allgather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
         run = functools.partial(_lists.allgather, self._group)
-        return self._launch(opts, outputs[0], run, [_only(outputs), _only(tensors)])
+        return self._launch(opts, outputs[0], run, _only(outputs), _only(tensors))
 
     @_collective
     def allgather_coalesced(
@@ -163,7 +163,7 @@ class ProcessGroup(dist.ProcessGroup):
             for index, tensor in enumerate(tensors):
                 _lists.allgather(self._group, [row[index] for row in outputs], tensor)
 
-        return self._launch(opts, [t for row in outputs for t in row], run, [outputs, tensors])
+        return self._launch(opts, [t for row in outputs for t in row], run, outputs, tensors)
 
     @_collective
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
@@ -177,14 +177,14 @@ class ProcessGroup(dist.ProcessGroup):
             for output, tensor in zip(outputs, tensors, strict=True):
                 self._group.allgather(tensor, out=output)
 
-        return self._launch(opts, outputs, run, [outputs, tensors])
+        return self._launch(opts, outputs, run, outputs, tensors)
 
     @_collective
     def reduce_scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
         op, output = _op(opts), _only(outputs)
         wire = self._wire_for(output, op)
         run = functools.partial(_lists.reduce_scatter, self._group, op=op, wire=wire)
-        return self._launch(opts, outputs, run, [output, _only(tensors)])
+        return self._launch(opts, outputs, run, output, _only(tensors))
 
     @_collective
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
@@ -200,12 +200,12 @@ class ProcessGroup(dist.ProcessGroup):
             for output, tensor in zip(outputs, tensors, strict=True):
                 self._group.reduce_scatter(tensor, op, out=output, wire=self._wire_for(tensor, op))
 
-        return self._launch(opts, outputs, run, [outputs, tensors])
+        return self._launch(opts, outputs, run, outputs, tensors)
 
     @_collective
     def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
         run = functools.partial(_lists.all_to_all, self._group, self._gloo)
-        return self._launch(opts, outputs, run, [outputs, tensors])
+        return self._launch(opts, outputs, run, outputs, tensors)
 
     @_collective
     def all_to_all_single(
@@ -223,13 +223,13 @@ class ProcessGroup(dist.ProcessGroup):
             output_splits=[int(split) for split in output_splits],
             splits=[int(split) for split in splits],
         )
-        return self._launch(opts, [output], run, [output, tensor])
+        return self._launch(opts, [output], run, output, tensor)
 
     @_collective
     def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
         filled = _only(outputs) if outputs else []
         run = functools.partial(_lists.gather, self._group, self._gloo, root=opts.rootRank)
-        return self._launch(opts, filled, run, [filled, _only(tensors)])
+        return self._launch(opts, filled, run, filled, _only(tensors))
 
     @_collective
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
@@ -240,19 +240,21 @@ class ProcessGroup(dist.ProcessGroup):
     @_collective
     def scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
         run = functools.partial(_lists.scatter, self._group, self._gloo, root=opts.rootRank)
-        return self._launch(opts, outputs, run, [_only(outputs), _only(tensors) if tensors else []])
+        return self._launch(opts, outputs, run, _only(outputs), _only(tensors) if tensors else [])
 
     @_collective
     def barrier(self, opts: Any) -> Work:
         # It is negative when unset.
         seconds = opts.timeout.total_seconds()
+        if seconds <= 0:
+            return self._launch(opts, [], self._group.barrier)
 
         def run() -> None:
-            self._group.set_timeout(seconds if seconds > 0 else self._timeout)
+            self._group.set_timeout(seconds)
             self._group.barrier()
             self._group.set_timeout(self._timeout)
 
-        return self._launch(opts, [], run, ())
+        return self._launch(opts, [], run)
 
     # The names that these had before.
     _allgather_base = all_gather_single
@@ -271,22 +273,25 @@ class ProcessGroup(dist.ProcessGroup):
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
         return _receive(_only(tensors), lambda into: self._gloo.recv_anysource([into], tag))
 
+    def _allreduce_sparse(self, tensor: Tensor, op: object) -> None:
+        self._group.barrier()
+        self._gloo.allreduce([tensor], op).wait()
+
     def _wire_for(self, tensor: Tensor, op: Op) -> Wire:
         if self._wire != "exact" and tensor.dtype is torch.float32 and op in ("sum", "avg"):
             return self._wire
         return "exact"
 
     def _launch(
-        self, opts: Any, outputs: list[Tensor], run: Callable[..., object], args: Any
+        self, opts: Any, outputs: list[Tensor], run: Callable[..., object], *args: Any
     ) -> Work:
         """Calls `run(*args)`: now and on this thread, or in its turn on the group's."""
         if not opts.asyncOp:
             self._attempt(run, args)
-            return Work(outputs)
+            return DONE
         # The caller may change its lists, or point its tensors elsewhere, before the turn comes.
         seen: list[Tensor] = []
-        args = _alias(args, seen)
-        task = functools.partial(self._attempt, run, args)
+        task = functools.partial(self._attempt, run, _alias(list(args), seen))
         if device := next((t.device for t in (*seen, *outputs) if t.is_cuda), None):
             ready = torch.cuda.current_stream(device).record_event()
             task = functools.partial(self._on_side_stream, device, ready, task)
@@ -361,7 +366,7 @@ def _make_gloo(meeting: Meeting, rank: int, size: int, timeout: timedelta) -> An
 
 def _op(opts: Any) -> Op:
     kind = opts.reduceOp.op
-    if (op := _OPS.get(kind)) is None:
+    if (op := _OPS.get(kind.value)) is None:
         raise ValueError(f"aggswitch does not support ReduceOp.{kind.name}")
     return op
 
@@ -374,8 +379,10 @@ def _only(items: list[Any]) -> Any:
 
 def _alias(item: Any, seen: list[Tensor]) -> Any:
     """New lists of new tensors over the same memory, each of which is added to `seen`."""
-    if not isinstance(item, Tensor):
+    if isinstance(item, list | tuple):
         return [_alias(inner, seen) for inner in item]
+    if not isinstance(item, Tensor):
+        return item
     seen.append(item.detach())
     return seen[-1]
 

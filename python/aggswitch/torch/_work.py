@@ -59,6 +59,10 @@ class Work(dist.Work):
         return future
 
 
+# What every blocking call gives, since making one for each would be much of a small call's time.
+DONE = Work([])
+
+
 class StagedReceive(dist.Work):
     """Gloo's receive into `staged`, which then goes to a tensor that Gloo cannot fill."""
 
