@@ -39,7 +39,7 @@ def leave_at_exit(rank: _Rank) -> None:
         _ranks.add(rank)
         # A forked `multiprocessing.Process` ends without running `atexit`.
         util = sys.modules.get("multiprocessing.util")
-        if util is not None and not _is_hooked:
+        if util is not None and util.process.parent_process() is not None and not _is_hooked:
             _is_hooked = True
             util.Finalize(None, _finish, exitpriority=0)
 

@@ -85,7 +85,7 @@ def gather(group: Group, gloo: Any, outputs: list[Tensor], tensor: Tensor, root:
     """Fills the root's `outputs[r]` with rank r's `tensor`, through `gloo`."""
     own = _as_bytes(tensor)
     if group.rank == root:
-        _check(group, outputs, tensor)
+        _check(group, outputs, tensor, must_be_even=True)
     _agree(group, tensor, root)
     received = [torch.empty_like(own) for _ in outputs]
     gloo.gather(received, own, root).wait()
@@ -96,7 +96,7 @@ def gather(group: Group, gloo: Any, outputs: list[Tensor], tensor: Tensor, root:
 def scatter(group: Group, gloo: Any, output: Tensor, tensors: list[Tensor], root: int) -> None:
     """Fills rank r's `output` with the root's `tensors[r]`, through `gloo`."""
     if group.rank == root:
-        _check(group, tensors, output)
+        _check(group, tensors, output, must_be_even=True)
     _agree(group, output, root)
     received = torch.empty(output.nbytes, dtype=torch.uint8, device="cpu")
     gloo.scatter(received, [_as_bytes(tensor) for tensor in tensors], root).wait()
@@ -115,13 +115,15 @@ def _agree(group: Group, tensor: Tensor, root: int) -> None:
             raise MismatchError(message)
 
 
-def _check(group: Group, tensors: list[Tensor], own: Tensor) -> None:
+def _check(group: Group, tensors: list[Tensor], own: Tensor, must_be_even: bool = False) -> None:
     if len(tensors) != group.workers:
         raise ValueError(f"expected a list of {group.workers} tensors, not {len(tensors)}")
     if other := {tensor.dtype for tensor in tensors} - {own.dtype}:
         raise TypeError(f"expected tensors of {own.dtype}, not {other.pop()}")
     if (size := tensors[group.rank].numel()) != own.numel():
         raise ValueError(f"this rank's tensor has {own.numel()} elements, and the list's {size}")
+    if must_be_even and not _are_even(tensors):
+        raise ValueError(f"expected tensors of one size, not {_sizes(tensors)}")
 
 
 def _bytes(group: Group, tensor: Tensor, splits: Sequence[int]) -> list[int]:

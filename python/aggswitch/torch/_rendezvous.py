@@ -18,6 +18,8 @@ from .._errors import Error, Timeout
 from .._native import Switch
 
 _LOOPBACK = "127.0.0.1"
+# The most switches that a job can be striped over.
+_MAX_SHARDS = 256
 
 
 @dataclass
@@ -134,7 +136,7 @@ def _plan(hellos: list[dict[str, Any]]) -> dict[str, Any]:
         "job": f"{name}-{secrets.token_hex(6)}",
         "secret": secrets.token_hex(16),
         "token": secrets.token_hex(16) if is_embedded else None,
-        "owners": list(first_ranks.values()) if is_embedded else [],
+        "owners": list(first_ranks.values())[:_MAX_SHARDS] if is_embedded else [],
         "is_local": is_local,
         "landmark": landmark,
     }

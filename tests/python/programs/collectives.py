@@ -115,6 +115,8 @@ def check_gathers_and_scatters(rank, size, run):
     assert rank != 1 or whole.equal(rows[:, 0])
     run(dist.scatter, output := torch.empty(40_000), list(rows[2]) if rank == 2 else None, 2)
     assert output.equal(rows[2, rank])
+    with pytest.raises(ValueError, match="one size"):
+        dist.scatter(torch.empty(rank), [torch.empty(r) for r in range(size)], rank)
 
 
 @both_ways

@@ -13,6 +13,7 @@ import signal
 import sys
 from pathlib import Path
 
+import torch._dynamo  # noqa: F401 (every rank that trains would import it)
 import torch.distributed as dist
 
 
