@@ -7,6 +7,7 @@ use anyhow::ensure;
 use clap::builder::RangedU64ValueParser;
 use serde::Serialize;
 
+use super::stock;
 use super::timing::{Effort, MAX_ITERATIONS, Timing, measure};
 use crate::collective::{Call, Collective, WireFormat};
 use crate::group::{Config, Group, Transport};
@@ -62,6 +63,8 @@ pub struct Args {
     /// Print one JSON object a case
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    stock: stock::Args,
 }
 
 /// Under this name clap takes a `Vec` as one value.
@@ -212,10 +215,16 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     config.switches = args.switch.unwrap_or(config.switches);
     config.job = args.job.unwrap_or(config.job);
     config.transport = args.transport.unwrap_or(config.transport);
-    let mut group = Group::join(&config)?;
     let effort = Effort {
         budget: args.time,
         min_iterations: args.min_iterations,
+    };
+    let mut time: Box<dyn FnMut(Call) -> anyhow::Result<Timing>> = if args.stock.stock {
+        let mut bench = stock::Bench::join(&args.stock, &config, &calls)?;
+        Box::new(move |call| bench.measure(call, effort.min_iterations))
+    } else {
+        let mut group = Group::join(&config)?;
+        Box::new(move |call| measure(&mut group, call, effort))
     };
     let mut out = std::io::stdout();
     if prints && !args.json {
@@ -228,7 +237,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     }
     let mut wrong = 0;
     for call in calls {
-        let row = Row::new(call, workers, &measure(&mut group, call, effort)?);
+        let row = Row::new(call, workers, &time(call)?);
         wrong += row.wrong;
         match (prints, args.json) {
             (true, true) => writeln!(out, "{}", serde_json::to_string(&row)?)?,

@@ -2,6 +2,7 @@
 
 mod collective;
 mod pipeline;
+mod stock;
 mod timing;
 mod workload;
 

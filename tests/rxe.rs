@@ -1,0 +1,138 @@
+//! The switch against the Linux kernel's own RDMA stack: Soft-RoCE in QEMU guests.
+//!
+//! These need `AGGSWITCH_GUEST_KERNEL`, as `docs/rdma.md` describes. A boot takes seconds, so each
+//! test does several things in one.
+
+mod common;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+
+use aggswitch::capture::Reader;
+use aggswitch::lab::guest::Machine;
+use aggswitch::lab::{Rack, find_program};
+use aggswitch::wire::{Frame, roce};
+use serde_json::Value;
+
+const AGGSWITCH: &str = env!("CARGO_BIN_EXE_aggswitch");
+/// Guests use verbs, and other hosts software RoCE.
+const PREAMBLE: &str = r#"set -e
+    export AGGSWITCH_TRANSPORT=${AGGSWITCH_TRANSPORT:-roce} AGGSWITCH_TIMEOUT=120s
+    sum() { "$0" bench allreduce --json --type i32,f32 --time 0s --min-iterations 2 "$@"; }
+    stock() { sum --stock --threads 2 --outstanding-packets 32 --sizes 4,70KiB "$@"; }
+"#;
+
+/// Runs `script` on every host of a lab, and gives the JSON that they print. `None` is a skip.
+fn lab(options: &[&str], script: &str) -> Option<Vec<Value>> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let Some(kernel) = std::env::var_os("AGGSWITCH_GUEST_KERNEL") else {
+        common::skip("AGGSWITCH_GUEST_KERNEL does not name a kernel for guests");
+        return None;
+    };
+    let ready = Machine::find(kernel.as_ref()).and(find_program("nft", "nftables"));
+    ready
+        .and(aggswitch::port::verbs::load_library())
+        .map_err(common::skip)
+        .ok()?;
+    common::namespaces_work().then_some(())?;
+
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut lab = Command::new(AGGSWITCH);
+    lab.arg("lab")
+        .args(options)
+        .env_remove("AGGSWITCH_TRANSPORT");
+    let output = lab
+        .args(["--", "sh", "-c", &format!("{PREAMBLE}{script}"), AGGSWITCH])
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    let lines = str::from_utf8(&output.stdout).unwrap().lines();
+    Some(
+        lines
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect(),
+    )
+}
+
+fn assert_verified(rows: &[Value], count: usize) {
+    assert_eq!(rows.len(), count, "{rows:?}");
+    assert!(rows.iter().all(|row| row["verified"] == true), "{rows:?}");
+}
+
+/// The opcode and IP ID of each RoCE frame from the switch to the host at 198.18.0.`host`.
+fn sent_to(capture: &Path, host: u8) -> Vec<(u8, u16)> {
+    let (mut reader, mut sent) = (Reader::open(capture).unwrap(), Vec::new());
+    while let Some(frame) = reader.next_frame().unwrap() {
+        if let Ok(Frame::Udp(envelope, payload)) = Frame::parse(&frame.data)
+            && envelope.source().ip == Rack::SWITCH_IP
+            && envelope.ip.destination == [198, 18, 0, host]
+            && envelope.udp.destination_port == roce::PORT
+        {
+            sent.push((payload[0], envelope.ip.identification.get()));
+        }
+    }
+    sent
+}
+
+/// Whether the switch sent super-frames, whose IP IDs rise. Frames sent one by one all have ID 1.
+fn took_fast_path(sent: &[(u8, u16)]) -> bool {
+    sent.iter().any(|&(_, id)| id > 500)
+}
+
+#[test]
+fn guests_and_a_software_worker_share_native_and_stock_jobs() {
+    let capture = tempfile::NamedTempFile::new().unwrap();
+    let pcap = format!("--switch-arg=--pcap={}", capture.path().display());
+    let script = "sum --sizes 4,4099,512KiB; stock --message-size 1024; stock --message-size 4096";
+    let Some(rows) = lab(
+        &["--guests=2", "--workers=1", "--switch-arg=--stock", &pcap],
+        script,
+    ) else {
+        return;
+    };
+    assert_verified(&rows, 6 + 4 + 4);
+    for guest in [1, 2] {
+        let sent = sent_to(capture.path(), guest);
+        assert!(took_fast_path(&sent));
+        let opcodes: BTreeSet<_> = sent.iter().map(|&(opcode, _)| opcode).collect();
+        assert_eq!(opcodes, [0x26, 0x27, 0x29, 0x2b].into());
+    }
+}
+
+#[test]
+fn they_get_exact_sums_with_two_percent_loss_each_way() {
+    let capture = tempfile::NamedTempFile::new().unwrap();
+    let pcap = format!("--switch-arg=--pcap={}", capture.path().display());
+    let options = [
+        "--guests=2",
+        "--workers=1",
+        "--loss=2%",
+        "--switch-arg=--stock",
+        &pcap,
+    ];
+    let Some(rows) = lab(&options, "sum --sizes 4,512KiB; stock --message-size 1024") else {
+        return;
+    };
+    assert_verified(&rows, 4 + 4);
+    assert!(
+        [1, 2]
+            .iter()
+            .all(|&guest| took_fast_path(&sent_to(capture.path(), guest)))
+    );
+}
+
+#[test]
+fn the_switch_itself_runs_in_the_guests_kernel() {
+    let script = r#"for transport in roce udp; do
+        "$0" lab --workers 2 -- "$0" bench allreduce --transport $transport --sizes 256KiB --time 0s --json
+    done"#;
+    if let Some(rows) = lab(&["--guests=1", "--no-switch"], script) {
+        assert_verified(&rows, 2);
+    }
+}
