@@ -1,25 +1,25 @@
 //! Plugs a virtual machine into an interface without a tap, since `/dev/net/tun` may be root's alone.
 
 use std::io::{self, BufReader, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{RecvFlags, SendFlags};
+use socket2::{Domain, Socket, Type};
 
-use super::Explain;
+use super::socket::grow_buffers;
+use super::{Explain, packet};
 use super::netlink::Interface;
 
 const LONGEST_FRAME: usize = 1 << 17;
-const RECEIVE_BUFFER: usize = 4 << 20;
 
 /// Carries IPv4 and ARP frames between `interface` and the stream that it returns, until that stream
 /// is closed. On the stream each frame follows its length, as 32 big-endian bits, which is what
 /// QEMU's `-netdev socket` speaks.
 pub fn plug(interface: &Interface) -> io::Result<UnixStream> {
     // A socket for all protocols would see frames ahead of the ingress hook that makes a rack's loss.
-    let open = |protocol| bind(interface, protocol).explain("cannot open a packet socket");
+    let open = |protocol| open(interface, protocol);
     let sockets = Arc::new([open(libc::ETH_P_IP)?, open(libc::ETH_P_ARP)?]);
     let (stream, machine) = UnixStream::pair()?;
     let (reader, sender) = (stream.try_clone()?, Arc::clone(&sockets));
@@ -28,7 +28,7 @@ pub fn plug(interface: &Interface) -> io::Result<UnixStream> {
     Ok(machine)
 }
 
-fn send_from(stream: UnixStream, socket: &OwnedFd) -> io::Result<()> {
+fn send_from(stream: UnixStream, socket: &Socket) -> io::Result<()> {
     let mut stream = BufReader::with_capacity(LONGEST_FRAME, stream);
     let mut buffer = vec![0; LONGEST_FRAME];
     loop {
@@ -42,7 +42,7 @@ fn send_from(stream: UnixStream, socket: &OwnedFd) -> io::Result<()> {
     }
 }
 
-fn receive_into(mut stream: UnixStream, sockets: &[OwnedFd; 2]) -> io::Result<()> {
+fn receive_into(mut stream: UnixStream, sockets: &[Socket; 2]) -> io::Result<()> {
     let mut buffer = vec![0; 4 + LONGEST_FRAME];
     loop {
         let mut ready = [
@@ -65,28 +65,9 @@ fn receive_into(mut stream: UnixStream, sockets: &[OwnedFd; 2]) -> io::Result<()
     }
 }
 
-fn bind(interface: &Interface, protocol: libc::c_int) -> io::Result<OwnedFd> {
-    let socket = rustix::net::socket_with(
-        AddressFamily::PACKET,
-        SocketType::RAW,
-        SocketFlags::CLOEXEC,
-        None,
-    )?;
-    sockopt::set_socket_recv_buffer_size_force(&socket, RECEIVE_BUFFER)
-        .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, RECEIVE_BUFFER))?;
-    let address = libc::sockaddr_ll {
-        sll_family: libc::AF_PACKET as u16,
-        sll_protocol: (protocol as u16).to_be(),
-        sll_ifindex: interface.index as i32,
-        sll_hatype: 0,
-        sll_pkttype: 0,
-        sll_halen: 0,
-        sll_addr: [0; 8],
-    };
-    let length = size_of_val(&address) as libc::socklen_t;
-    // SAFETY: the pointer and the length describe `address`, which outlives the call.
-    match unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) } {
-        0 => Ok(socket),
-        _ => Err(io::Error::last_os_error()),
-    }
+fn open(interface: &Interface, protocol: i32) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::PACKET, Type::RAW, None).explain("cannot open a packet socket")?;
+    grow_buffers(&socket)?;
+    packet::bind(&socket, interface, protocol)?;
+    Ok(socket)
 }

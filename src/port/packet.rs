@@ -96,6 +96,12 @@ pub(super) fn open(
     } else {
         libc::ETH_P_IP
     };
+    bind(&socket, interface, protocol)?;
+    Ok((socket, capacity))
+}
+
+/// Starts a packet socket on the frames of `interface` whose EtherType is `protocol`.
+pub(super) fn bind(socket: &Socket, interface: &Interface, protocol: i32) -> io::Result<()> {
     let mut storage = SockAddrStorage::zeroed();
     // SAFETY: a `sockaddr_ll` fits the storage and is valid when zero, and the length is its own.
     let address = unsafe {
@@ -107,8 +113,7 @@ pub(super) fn open(
     };
     socket
         .bind(&address)
-        .explain(format_args!("binding to {}", interface.name))?;
-    Ok((socket, capacity))
+        .explain(format_args!("binding to {}", interface.name))
 }
 
 /// Makes `sockets`, which are bound alike, share their frames by source IP: each sender's frames
