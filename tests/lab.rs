@@ -160,6 +160,29 @@ fn each_rank_has_its_place_and_whole_lines() {
 }
 
 #[test]
+fn ranks_find_their_switches_on_the_bridge_or_on_hosts() {
+    if !common::namespaces_work() {
+        return;
+    }
+    let program = env!("CARGO_BIN_EXE_aggswitch");
+    let script =
+        format!("'{program}' bench allreduce --sizes 256KiB --time 0s >&2 && echo $AGGSWITCH");
+    for (options, switches) in [
+        ("--switches 2", "198.18.255.253:50099,198.18.255.253:50100"),
+        (
+            "--switches 2 --switch-rate 1gbit",
+            "198.18.0.3:50099,198.18.0.4:50099",
+        ),
+    ] {
+        for transport in ["udp", "roce"] {
+            let mut lab = lab(&format!("--workers 2 {options}"), &script);
+            let output = lab.env("AGGSWITCH_TRANSPORT", transport).output().unwrap();
+            assert_eq!(sorted_lines(&output), [switches; 2], "{output:?}");
+        }
+    }
+}
+
+#[test]
 fn a_failed_rank_ends_the_others_and_gives_its_status() {
     if !common::namespaces_work() {
         return;

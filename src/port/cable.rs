@@ -8,9 +8,9 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::net::{RecvFlags, SendFlags};
 use socket2::{Domain, Socket, Type};
 
+use super::netlink::Interface;
 use super::socket::grow_buffers;
 use super::{Explain, packet};
-use super::netlink::Interface;
 
 const LONGEST_FRAME: usize = 1 << 17;
 
@@ -66,7 +66,8 @@ fn receive_into(mut stream: UnixStream, sockets: &[Socket; 2]) -> io::Result<()>
 }
 
 fn open(interface: &Interface, protocol: i32) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::PACKET, Type::RAW, None).explain("cannot open a packet socket")?;
+    let socket =
+        Socket::new(Domain::PACKET, Type::RAW, None).explain("cannot open a packet socket")?;
     grow_buffers(&socket)?;
     packet::bind(&socket, interface, protocol)?;
     Ok(socket)
