@@ -69,7 +69,7 @@ fn assert_verified(rows: &[Value], count: usize) {
 fn sent_to(capture: &Path, host: u8) -> Vec<(u8, u16)> {
     let (mut reader, mut sent) = (Reader::open(capture).unwrap(), Vec::new());
     while let Some(frame) = reader.next_frame().unwrap() {
-        if let Ok(Frame::Udp(envelope, payload)) = Frame::parse(&frame.data)
+        if let Ok(Frame::Udp(envelope, payload)) = Frame::parse(frame.data)
             && envelope.source().ip == Rack::SWITCH_IP
             && envelope.ip.destination == [198, 18, 0, host]
             && envelope.udp.destination_port == roce::PORT
@@ -125,6 +125,19 @@ fn they_get_exact_sums_with_two_percent_loss_each_way() {
             .iter()
             .all(|&guest| took_fast_path(&sent_to(capture.path(), guest)))
     );
+}
+
+#[test]
+fn a_guest_carries_on_after_its_interface_goes_down() {
+    // The first row shows that the job has started. Sending on a link that is down fails the queue pair.
+    let script = r#"sum --sizes 4,1MiB | {
+        read -r row; echo "$row"
+        PATH=$PATH:/usr/sbin; ip link set eth0 down; sleep 2; ip link set eth0 up
+        cat
+    }"#;
+    if let Some(rows) = lab(&["--guests=1"], script) {
+        assert_verified(&rows, 4);
+    }
 }
 
 #[test]
