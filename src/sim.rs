@@ -164,7 +164,7 @@ impl Program for Collectives<'_> {
             self.worker.begin(now, call, 0..call.extent(self.workers));
         }
         if self.outcome.is_ok() && now > self.worker.last_progress() + self.timeout {
-            self.outcome = Err(Error::Timeout(self.worker.stall(now)));
+            self.outcome = Err(Error::Timeout(self.worker.stall()));
         }
         self.outcome.as_ref().ok()?;
         self.worker.transmit(now, self.current.as_ref()?, send);

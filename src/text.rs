@@ -35,6 +35,15 @@ pub fn printable(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
+/// A line of JSON with the same meaning, in ASCII, since JSON leaves some control characters bare.
+pub fn printable_json(json: &str) -> String {
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte @ b' '..=b'~') => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    json.encode_utf16().map(escape).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

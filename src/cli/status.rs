@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use super::remote::Remote;
+use crate::text::printable_json;
 
 /// Show a switch's jobs, workers, queue pairs and drops, and what is wrong
 #[derive(clap::Args)]
@@ -17,7 +18,7 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<u8> {
     let status = args.remote.connect()?.status()?;
     let text = match args.json {
-        true => serde_json::to_string(&status)? + "\n",
+        true => printable_json(&serde_json::to_string(&status)?) + "\n",
         false => status.to_string(),
     };
     std::io::stdout().write_all(text.as_bytes())?;

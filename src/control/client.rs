@@ -7,6 +7,7 @@ use std::time::Duration;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
+use tokio::time::error::Elapsed;
 use tokio::time::{Instant, MissedTickBehavior};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -94,7 +95,7 @@ pub async fn hold(
             "sent no heartbeat for {HEARTBEAT_TIMEOUT:?}: it is stopped, or cut off"
         ))
     };
-    let mut stream = match tokio::time::timeout(HEARTBEAT_TIMEOUT, client.join(request)).await {
+    let mut stream = match patiently(client.join(request)).await {
         Ok(Ok(response)) => response.into_inner(),
         Ok(Err(status)) if is_refusal(&status) => {
             return Closed::Refused(printable(status.message()));
@@ -108,10 +109,23 @@ pub async fn hold(
         Err(_) => return silent(),
     };
     loop {
-        match tokio::time::timeout(HEARTBEAT_TIMEOUT, stream.message()).await {
+        match patiently(stream.message()).await {
             Ok(Ok(Some(event))) => event.event.into_iter().for_each(&mut incoming),
             Ok(_) => return lost("died: its connection closed"),
             Err(_) => return silent(),
+        }
+    }
+}
+
+/// Waits for `reply` for [`HEARTBEAT_TIMEOUT`], not counting any time for which this process is stopped.
+async fn patiently<T>(reply: impl Future<Output = T>) -> Result<T, Elapsed> {
+    let mut reply = std::pin::pin!(reply);
+    let mut waited = Duration::ZERO;
+    loop {
+        waited += 2 * HEARTBEAT;
+        match tokio::time::timeout(2 * HEARTBEAT, &mut reply).await {
+            Err(_) if waited < HEARTBEAT_TIMEOUT => {}
+            outcome => return outcome,
         }
     }
 }

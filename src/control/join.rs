@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::MissedTickBehavior;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -142,19 +143,30 @@ impl Seat {
         let patience = self.control.options.heartbeat_timeout;
         let mut ticks = tokio::time::interval(HEARTBEAT);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut heard = Instant::now();
+        // Counted in ticks, so that a pause of the switch itself is not laid at the worker's door.
+        let mut silence = Duration::ZERO;
         let fate = loop {
             let event = tokio::select! {
                 biased;
                 event = stream.message() => event,
                 _ = ticks.tick() => {
-                    if heard.elapsed() > patience {
+                    silence += HEARTBEAT;
+                    if silence > patience {
                         break format!("sent no heartbeat for {patience:?}: it is stopped, or cut off from the switch");
                     }
                     if self.beat() { continue } else { break GONE.into() }
                 }
             };
-            heard = Instant::now();
+            silence = Duration::ZERO;
+            // A status with no source is the decoder's, and not the connection's.
+            if let Err(status) = &event
+                && std::error::Error::source(status).is_none()
+            {
+                break format!(
+                    "sent what the switch cannot read: {}",
+                    printable(status.message())
+                );
+            }
             let outcome = match event.ok().flatten().map(|event| event.event) {
                 Some(Some(Event::Register(register))) if self.roce.is_none() => {
                     self.register(register).await

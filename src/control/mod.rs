@@ -39,6 +39,8 @@ pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// The longest message that a worker may send.
 const MAX_REQUEST: usize = 16 << 10;
+/// The most calls at once on one connection.
+const MAX_STREAMS: u32 = 200;
 
 /// What the services of one switch share.
 pub struct Control {
@@ -131,7 +133,7 @@ async fn serve(
     listener: Unshared<TcpListener>,
     stopped: oneshot::Receiver<()>,
 ) {
-    let (connections, incoming) = mpsc::channel::<io::Result<_>>(1);
+    let (connections, incoming) = mpsc::channel::<io::Result<_>>(256);
     tokio::spawn(
         async move { while connections.send(Ok(accept(&listener).await)).await.is_ok() {} },
     );
@@ -142,7 +144,9 @@ async fn serve(
     discovery::add_services(&mut routes, control.options.stock).await;
     let server = tonic::transport::Server::builder()
         // A connection that holds no job is closed too, once its peer has gone.
-        .http2_keepalive_interval(Some(2 * HEARTBEAT_TIMEOUT))
+        .http2_keepalive_interval(Some(HEARTBEAT_TIMEOUT + control.options.heartbeat_timeout))
+        // Left unset, tonic lifts hyper's limit.
+        .max_concurrent_streams(MAX_STREAMS)
         .add_routes(routes.routes())
         .add_service(jobs.max_decoding_message_size(MAX_REQUEST))
         .add_service(admin::service(&control))

@@ -149,7 +149,7 @@ impl Lanes {
         let Some(lane) = self.lanes.iter().find(is_stalled) else {
             return Ok(());
         };
-        let stall = lane.worker.stall(now);
+        let stall = lane.worker.stall();
         Err(Error::Timeout {
             after: self.timeout,
             reason: stall.to_string(),

@@ -136,8 +136,8 @@ pub struct Worker {
     rate_limit: Option<u64>,
     paced_until: Duration,
     answered_at: Duration,
-    /// When the latest report came, and the ranks that it waited for.
-    reported: Option<(Duration, Bitmap)>,
+    /// When the latest report came, the probes sent by then, and the ranks that it waited for.
+    reported: Option<(Duration, u32, Bitmap)>,
     stats: Stats,
 }
 
@@ -215,12 +215,13 @@ impl Worker {
     }
 
     /// Why nothing has come since then.
-    pub fn stall(&self, now: Duration) -> Stall {
+    pub fn stall(&self) -> Stall {
         let rank = self.identity.rank;
-        let lately = self
-            .answered_at
-            .max(now.saturating_sub(Duration::from_secs(2)));
-        let Some((_, waiting_for)) = self.reported.filter(|&(at, _)| at >= lately) else {
+        // Silence is counted in probes, so that a pause of this process is not taken for it.
+        let is_recent = |&(at, probes, _): &(Duration, u32, Bitmap)| {
+            at >= self.answered_at && self.prober.sent().wrapping_sub(probes) <= 20
+        };
+        let Some((.., waiting_for)) = self.reported.filter(is_recent) else {
             return Stall::Silence(rank);
         };
         let others = waiting_for
@@ -433,7 +434,7 @@ impl Worker {
             && base + self.geometry.slots as u64 > self.window.base()
             && !self.window.is_empty()
         {
-            self.reported = Some((now, report.waiting_for));
+            self.reported = Some((now, probes, report.waiting_for));
             self.sent_up_to(now, report.horizon.get());
         }
         Some(())
