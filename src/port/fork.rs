@@ -109,3 +109,53 @@ impl<T: AsRawFd + AsyncWrite + Unpin> AsyncWrite for Unshared<T> {
         Pin::new(&mut self.0).poll_shutdown(cx)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::process::{Command, Stdio};
+    use std::time::{Duration, Instant};
+
+    use crate::{Config, Error, Group, Server};
+
+    const SWITCH: &str = "AGGSWITCH_TEST_FORKING_RANK";
+
+    /// It is here because only this module may fork. The test runs itself again as rank 1.
+    #[test]
+    fn a_killed_worker_is_named_though_its_forked_child_lives() {
+        if let Ok(switch) = std::env::var(SWITCH) {
+            let mut group = Group::join(&Config::new(switch, "job", 1, 2)).unwrap();
+            // SAFETY: the child makes only async-signal-safe calls, on a byte of its own stack.
+            unsafe {
+                if libc::fork() == 0 {
+                    libc::read(0, [0_u8].as_mut_ptr().cast(), 1);
+                    libc::write(1, c"outlived".as_ptr().cast(), 8);
+                    libc::_exit(0);
+                }
+            }
+            group.barrier().unwrap();
+            let _ = std::io::stdin().read(&mut [0]);
+            return;
+        }
+
+        let server = Server::on_loopback().unwrap();
+        let mut worker = Command::new(std::env::current_exe().unwrap())
+            .args([std::thread::current().name().unwrap(), "--exact"])
+            .env(SWITCH, server.address().to_string())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let childs_input = worker.stdin.take();
+        let mut group = Group::join(&Config::new(server.address(), "job", 0, 2)).unwrap();
+        group.barrier().unwrap();
+        worker.kill().unwrap();
+        let (killed, error) = (Instant::now(), group.barrier().unwrap_err());
+        assert!(matches!(error, Error::Peer { rank: 1, .. }), "{error}");
+        assert!(killed.elapsed() < Duration::from_secs(5));
+
+        drop(childs_input);
+        let output = worker.wait_with_output().unwrap();
+        assert!(output.stdout.ends_with(b"outlived"));
+    }
+}
