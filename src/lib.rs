@@ -11,6 +11,8 @@ pub mod group;
 pub mod inspect;
 pub mod lab;
 pub mod logging;
+#[cfg(test)]
+mod model;
 #[allow(unsafe_code)]
 pub mod port;
 pub mod reduce;

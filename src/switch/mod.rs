@@ -96,7 +96,7 @@ impl<E: Egress> Egress for Context<'_, E> {
 /// Add jobs, then call [`receive`](Self::receive) for each packet that has arrived, and
 /// [`flush`](Self::flush) before waiting for more. Native answers leave at the flush, so that
 /// those for one worker share super-frames. Everything else leaves at once.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Switch {
     settings: Settings,
     counters: Counters,
@@ -105,7 +105,7 @@ pub struct Switch {
     stock: Stock,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 struct Native {
     jobs: FxHashMap<Key, Box<NativeJob>>,
     /// The jobs that have answers to flush.

@@ -67,8 +67,15 @@ fn mask_udp_and_bth(udp: &mut [u8]) {
 ///
 /// CRCs are linear: that of A then B is that of A, advanced over as many zeros as B is long,
 /// XOR that of B. Advancing is a table for each length, of which a job uses few.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Combiner(Box<[Advance; 16]>);
+
+/// Its tables are only a cache.
+impl std::fmt::Debug for Combiner {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("Combiner(..)")
+    }
+}
 
 impl Default for Combiner {
     fn default() -> Self {

@@ -123,6 +123,8 @@ impl Slots {
         let (rank, sequence) = (header.rank.get(), header.sequence.get());
         match self.standing(sequence) {
             Standing::Open => {}
+            #[cfg(test)]
+            _ if crate::model::is_unguarded() => {}
             Standing::Answered => return Ok(Outcome::Answered),
             Standing::Past => return Err(Drop::LateCopy),
             Standing::Future => return Err(Drop::OverWindow),

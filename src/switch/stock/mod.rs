@@ -143,7 +143,7 @@ impl StockWorker {
 }
 
 /// Every stock job, and the tables that find a packet's worker.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Stock {
     jobs: FxHashMap<JobId, StockJob>,
     queue_pairs: FxHashMap<(Ipv4Addr, Qpn), (WorkerId, usize)>,

@@ -34,6 +34,8 @@ impl RdmaReceiver {
     ) -> Result<Option<(Reth, &'a [u8])>, Drop> {
         self.packets += 1;
         let psn = write.bth.psn();
+        #[cfg(test)]
+        self.expected.take_if(|_| crate::model::is_unguarded());
         // A departure: the original adds a late copy into the slot's next sum.
         if self
             .expected

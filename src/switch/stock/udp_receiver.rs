@@ -22,6 +22,10 @@ pub(super) struct UdpReceiver(FxHashMap<usize, Latest>);
 
 impl UdpReceiver {
     pub fn is_late_copy(&self, now: Duration, header: &UdpHeader) -> bool {
+        #[cfg(test)]
+        if crate::model::is_unguarded() {
+            return false;
+        }
         let Some(latest) = self.0.get(&header.pool_index().slot()) else {
             return false;
         };

@@ -7,6 +7,7 @@ use crate::wire::roce::{self, Psn, Qpn, Write};
 use crate::wire::{Batch, Envelope, Hashed, Host};
 
 /// One worker's queue pairs, in software.
+#[derive(Debug)]
 pub struct Frames {
     layout: Layout,
     hosts: (Host, Host),
@@ -16,7 +17,7 @@ pub struct Frames {
     incoming: Vec<Incoming>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 struct Incoming {
     next_psn: Option<Psn>,
     /// The packets so far of a message that has had no gap.
