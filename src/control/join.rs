@@ -92,11 +92,7 @@ impl Seat {
         let data = &control.data;
         let admitted = proto::Admitted {
             key: key.0,
-            udp_ip: if data.has_own_stack {
-                data.udp[0].ip().to_bits()
-            } else {
-                0
-            },
+            udp_ip: data.udp[0].ip().to_bits(),
             udp_ports: data
                 .udp
                 .iter()
@@ -263,9 +259,7 @@ impl Seat {
             } = geometry;
             tracing::info!(id, name = ?job.name, workers = ranks.len(), message_size, window, "job started");
             registry.trim(id, memory);
-            let start = move |_, engine: &mut Engine| {
-                engine.switch.native_job(key).map(|job| job.start(geometry))
-            };
+            let start = move |_, engine: &mut Engine| engine.start_job(key, geometry);
             (geometry, control.data.ask_all(start))
         };
         started
@@ -360,18 +354,8 @@ impl Control {
             rank: culprit.map(u32::from),
             reason: reason.into(),
         }));
-        let (key, workers) = (job.key, job.members.len() as Rank);
         for engine in &self.data.engines {
-            engine.send(move |engine| {
-                for rank in 0..workers {
-                    if let Some(Path::Socket(peer)) =
-                        engine.switch.native_job(key).and_then(|job| job.path(rank))
-                    {
-                        engine.port.disconnect(peer);
-                    }
-                }
-                engine.switch.remove_job(id);
-            });
+            engine.send(move |engine| engine.end_job(job.key));
         }
     }
 }

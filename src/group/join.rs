@@ -235,7 +235,12 @@ fn open_link(
             ip.unwrap_or(*control.ip()),
             admitted.udp_ports[thread] as u16,
         );
-        return Ok(Box::new(SocketLink::udp(switch, source_port, dscp)?));
+        return Ok(Box::new(SocketLink::udp(
+            switch,
+            ip.is_some(),
+            source_port,
+            dscp,
+        )?));
     }
     let Some(roce) = &admitted.roce else {
         return Err(Error::Refused(format!(

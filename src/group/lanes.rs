@@ -165,13 +165,17 @@ impl Lane {
     /// Sends what is due and takes some of what has come. Says whether anything had.
     #[inline]
     fn turn(&mut self, now: Duration, tensor: &mut Tensor<'_>) -> Result<bool, Error> {
-        let mut sent = Ok(());
+        let (mut sent, was_idle) = (Ok(()), self.worker.is_idle());
         self.worker.transmit(now, tensor, |messages| {
             if let Err(error) = self.link.send(messages) {
                 sent = Err(error);
             }
         });
         sent?;
+        if was_idle {
+            // Nothing can have come yet, and the switch may need this core to answer.
+            return Ok(false);
+        }
         let mut agreed = Ok(());
         let any = self.link.receive(&mut |message| {
             if let Err(disagreement) = self.worker.receive(now, message, tensor) {

@@ -56,6 +56,7 @@ pub trait Link: Send {
 pub struct SocketLink {
     socket: Socket,
     kind: Kind,
+    connected: bool,
     mtu: usize,
     capacity: usize,
     inbox: Inbox,
@@ -68,18 +69,26 @@ enum Kind {
         batches: bool,
     },
     Roce {
-        framing: RoceFraming,
+        framing: Box<RoceFraming>,
         _port: Option<Socket>,
     },
 }
 
 impl SocketLink {
-    /// A UDP link to `switch`, from `source_port` or any.
-    pub fn udp(switch: SocketAddrV4, source_port: Option<u16>, dscp: u8) -> io::Result<Self> {
+    /// A UDP link to `switch`, from `source_port` or any. Unless the switch `is_bound` to that
+    /// address, it may answer from another.
+    pub fn udp(
+        switch: SocketAddrV4,
+        is_bound: bool,
+        source_port: Option<u16>,
+        dscp: u8,
+    ) -> io::Result<Self> {
         let route = Interface::toward(*switch.ip())?;
         let (socket, capacity) = udp::open(dscp)?;
-        // It is not connected: a switch on many addresses may answer from another.
         socket.bind(&SocketAddrV4::new(route.source, source_port.unwrap_or(0)).into())?;
+        if is_bound {
+            socket.connect(&switch.into())?;
+        }
         let kind = Kind::Udp {
             switch,
             batches: true,
@@ -119,7 +128,7 @@ impl SocketLink {
             false,
         )?;
         let kind = Kind::Roce {
-            framing: RoceFraming::new(host, own, switch, qpn, fabric),
+            framing: Box::new(RoceFraming::new(host, own, switch, qpn, fabric)),
             _port: udp::hold(host.ip, roce::PORT)?,
         };
         Self::new(opened, kind, route.mtu)
@@ -128,6 +137,7 @@ impl SocketLink {
     fn new((socket, capacity): (Socket, usize), kind: Kind, mtu: u32) -> io::Result<Self> {
         socket.set_write_timeout(Some(SEND_TIMEOUT))?;
         let link = Self {
+            connected: socket.peer_addr().is_ok(),
             socket,
             kind,
             mtu: mtu as usize,
@@ -178,7 +188,8 @@ impl Link for SocketLink {
     }
 
     fn send(&mut self, messages: &[Outgoing<'_>]) -> io::Result<()> {
-        let mut emit = |transmit: Transmit<'_, '_>| self.outbox.send(&self.socket, false, transmit);
+        let mut emit =
+            |transmit: Transmit<'_, '_>| self.outbox.send(&self.socket, self.connected, transmit);
         match &mut self.kind {
             Kind::Udp { switch, batches } => {
                 Batch::pack(messages.iter().copied(), *batches, |batch| {

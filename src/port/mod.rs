@@ -14,6 +14,7 @@ mod outbox;
 pub mod packet;
 mod socket;
 pub mod spawn;
+pub mod splice;
 pub mod stock_link;
 pub mod switch_port;
 pub mod sysfs;

@@ -10,6 +10,7 @@ use arrayvec::ArrayVec;
 use socket2::Socket;
 use zerocopy::IntoBytes;
 
+use super::splice::{Loan, Pipe};
 use super::vnet::VnetHeader;
 use crate::wire::{Batch, Transmit};
 
@@ -38,6 +39,8 @@ pub(super) struct Outbox {
     socket: RawFd,
     bytes: Vec<u8>,
     queued: ArrayVec<(Range<usize>, Option<libc::sockaddr_in>), DEPTH>,
+    /// Set where loans are honoured.
+    pub pipe: Option<Pipe>,
     pub refusals: Refusals,
 }
 
@@ -81,6 +84,27 @@ impl Outbox {
         }
     }
 
+    /// Sends datagrams on a connected socket, by reference if its `loan` covers them.
+    #[inline]
+    pub fn send_lent(&mut self, socket: &Socket, loan: &Loan, to: SocketAddrV4, batch: &Batch<'_>) {
+        if batch.segments() > 1 && self.pipe.is_some() {
+            let mut vectors = Vectors::new();
+            gather(batch.parts(), &mut vectors);
+            if loan.covers(&vectors, batch.segment_size()) {
+                self.flush();
+                if self
+                    .pipe
+                    .as_ref()
+                    .is_some_and(|pipe| pipe.send(socket, &vectors, batch.len()).is_ok())
+                {
+                    return;
+                }
+                self.pipe = Pipe::new().ok();
+            }
+        }
+        self.send(socket, true, Transmit::Datagrams(to, batch));
+    }
+
     #[inline]
     fn queue<'a>(
         &mut self,
@@ -111,19 +135,8 @@ impl Outbox {
         struct SegmentSize(libc::cmsghdr, u16);
 
         self.flush();
-        let mut vectors = ArrayVec::<libc::iovec, { Batch::MAX_PARTS + 2 }>::new();
-        for part in headers.iter().copied().chain(batch.parts()) {
-            match vectors.last_mut() {
-                // The answers of neighbouring slots lie end to end, and the kernel copies them as one.
-                Some(last) if last.iov_base.addr() + last.iov_len == part.as_ptr().addr() => {
-                    last.iov_len += part.len();
-                }
-                _ => vectors.push(libc::iovec {
-                    iov_base: part.as_ptr().cast_mut().cast(),
-                    iov_len: part.len(),
-                }),
-            }
-        }
+        let mut vectors = Vectors::new();
+        gather(headers.iter().copied().chain(batch.parts()), &mut vectors);
         let mut header = message_header(&name, vectors.as_ptr(), vectors.len());
         // SAFETY: zero is valid for a C structure of integers, and `CMSG_LEN` only adds.
         let (mut control, len) = unsafe { (zeroed::<SegmentSize>(), libc::CMSG_LEN(2)) };
@@ -152,21 +165,23 @@ impl Outbox {
     }
 
     fn send_queued(&mut self) {
-        let vectors = self
-            .queued
-            .iter()
-            .map(|(range, _)| IoSlice::new(&self.bytes[range.clone()]));
-        let vectors: ArrayVec<_, DEPTH> = vectors.collect();
-        let headers = self
-            .queued
-            .iter()
-            .zip(&vectors)
-            .map(|((_, name), vector)| libc::mmsghdr {
-                // On Unix an `IoSlice` is an `iovec`.
-                msg_hdr: message_header(name, (&raw const *vector).cast(), 1),
-                msg_len: 0,
-            });
-        let mut headers: ArrayVec<_, DEPTH> = headers.collect();
+        // Filled in place: collecting would copy each whole array.
+        let (mut vectors, mut headers) = (ArrayVec::<_, DEPTH>::new(), ArrayVec::<_, DEPTH>::new());
+        vectors.extend(
+            self.queued
+                .iter()
+                .map(|(range, _)| IoSlice::new(&self.bytes[range.clone()])),
+        );
+        headers.extend(
+            self.queued
+                .iter()
+                .zip(&vectors)
+                .map(|((_, name), vector)| libc::mmsghdr {
+                    // On Unix an `IoSlice` is an `iovec`.
+                    msg_hdr: message_header(name, (&raw const *vector).cast(), 1),
+                    msg_len: 0,
+                }),
+        );
         let mut rest = &mut headers[..];
         while !rest.is_empty() {
             // SAFETY: each header points to a name and a vector that outlive the call.
@@ -176,6 +191,24 @@ impl Outbox {
                 self.refusals.note(1);
             }
             rest = &mut rest[sent.max(1) as usize..];
+        }
+    }
+}
+
+type Vectors = ArrayVec<libc::iovec, { Batch::MAX_PARTS + 2 }>;
+
+#[inline]
+fn gather<'a>(parts: impl Iterator<Item = &'a [u8]>, vectors: &mut Vectors) {
+    for part in parts {
+        match vectors.last_mut() {
+            // The answers of neighbouring slots lie end to end, and the kernel takes them as one.
+            Some(last) if last.iov_base.addr() + last.iov_len == part.as_ptr().addr() => {
+                last.iov_len += part.len();
+            }
+            _ => vectors.push(libc::iovec {
+                iov_base: part.as_ptr().cast_mut().cast(),
+                iov_len: part.len(),
+            }),
         }
     }
 }

@@ -18,6 +18,7 @@ use super::inbox::{Delivery, Inbox};
 use super::netlink::Interface;
 use super::outbox::{Outbox, Refusals};
 use super::packet::{self, Interest};
+use super::splice::{Loan, Pipe};
 use super::{Explain, socket, udp};
 use crate::wire::{Mac, Packet, Transmit};
 
@@ -47,7 +48,7 @@ pub struct SwitchPort {
     /// The UDP socket for strangers.
     shared: RawFd,
     address: SocketAddrV4,
-    workers: FxHashMap<SocketAddrV4, RawFd>,
+    workers: FxHashMap<SocketAddrV4, (RawFd, Option<Loan>)>,
     frames: Vec<RawFd>,
     outbox: Outbox,
     capacity: usize,
@@ -80,6 +81,8 @@ impl SwitchPort {
             dscp,
             past_overflows: 0,
         };
+        // Without a pipe, results are copied.
+        port.outbox.pipe = Pipe::new().ok();
         port.watch(shared, Delivery::Datagrams)?;
         Ok(port)
     }
@@ -143,8 +146,16 @@ impl SwitchPort {
         socket.bind(&self.address.into())?;
         socket.connect(&peer.into())?;
         let fd = self.watch(socket, Delivery::Datagrams)?;
-        self.workers.insert(peer, fd);
+        self.workers.insert(peer, (fd, None));
         Ok(())
+    }
+
+    /// Has messages of `size` bytes that lie in `memory` go to the worker at `peer` with no copy.
+    /// The caller must [take the memory back](super::splice::take_back) before it is freed.
+    pub fn lend(&mut self, peer: SocketAddrV4, memory: &[u8], size: usize) {
+        if let Some((fd, loan)) = self.workers.get_mut(&peer) {
+            *loan = Loan::new(&self.sockets[fd].0, memory, size).ok();
+        }
     }
 
     /// Closes the socket of the worker at `peer`, if it has one.
@@ -153,7 +164,7 @@ impl SwitchPort {
         if let Some((socket, _)) = self
             .workers
             .remove(&peer)
-            .and_then(|fd| self.sockets.remove(&fd))
+            .and_then(|(fd, _)| self.sockets.remove(&fd))
         {
             self.past_overflows += socket::drops(&socket);
             // Closing is not enough if a forked child has a copy.
@@ -171,7 +182,12 @@ impl SwitchPort {
                 peer: Some(peer), ..
             }) => {
                 let own = self.workers.get(&peer);
-                (own.or(Some(&self.shared)), own.is_some())
+                if let (Some((fd, Some(loan))), Transmit::Datagrams(_, batch)) = (own, transmit) {
+                    return self
+                        .outbox
+                        .send_lent(&self.sockets[fd].0, loan, peer, batch);
+                }
+                (Some(own.map_or(&self.shared, |(fd, _)| fd)), own.is_some())
             }
             // A socket is charged for its frames until they leave, so they are spread as well.
             Transmit::Frames(envelope, _) => (frames(envelope.destination_ip().to_bits()), false),

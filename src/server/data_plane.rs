@@ -42,8 +42,6 @@ pub struct DataPlane {
     pub frames: Option<FramePort>,
     /// The UDP address of each.
     pub udp: Vec<SocketAddrV4>,
-    /// Whether those addresses are in the switch's own namespace, and not the control plane's.
-    pub has_own_stack: bool,
     /// The bytes of packets that each of their sockets holds.
     pub capacity: usize,
     /// Their P_Key and DSCP.
@@ -110,7 +108,6 @@ impl DataPlane {
                 mtu: interface.mtu as usize,
             }),
             udp: Vec::new(),
-            has_own_stack: bridge.is_some(),
             capacity: 0,
             fabric: options.fabric,
             _held_ports: match &namespace {

@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::wrappers::Wrappers;
+use crate::port::splice;
 use crate::port::switch_port::{Receiver, SwitchPort};
 use crate::switch::{Switch, WorkerId};
 use crate::wire::Transmit;
+use crate::wire::native::{Geometry, Key, OVERHEAD};
 
 /// After its last packet a thread polls this long, giving way to any other, before it sleeps.
 const POLL_FOR: Duration = Duration::from_micros(200);
@@ -45,6 +47,32 @@ impl Engine {
     /// The pipeline's clock.
     pub fn now(&self) -> Duration {
         self.epoch.elapsed()
+    }
+
+    /// Starts a native job whose ranks are all ready, with a valid geometry.
+    pub fn start_job(&mut self, key: Key, geometry: Geometry) {
+        let Some(job) = self.switch.native_job(key) else {
+            return;
+        };
+        job.start(geometry)
+            .expect("the control plane grants valid geometries");
+        for peer in job.sockets() {
+            self.port
+                .lend(peer, job.shared_answers(), geometry.body_size() + OVERHEAD);
+        }
+    }
+
+    /// Removes a native job, with its sockets.
+    pub fn end_job(&mut self, key: Key) {
+        let Some(job) = self.switch.native_job(key) else {
+            return;
+        };
+        job.sockets()
+            .into_iter()
+            .for_each(|peer| self.port.disconnect(peer));
+        splice::take_back(job.shared_answers());
+        let id = job.id();
+        self.switch.remove_job(id);
     }
 
     fn run(mut self, commands: &mpsc::Receiver<Command>) -> io::Result<()> {

@@ -105,10 +105,14 @@ impl<'a> Batch<'a> {
     }
 
     /// Copies a header or trailer in.
-    #[inline]
+    #[inline(always)]
     pub fn copy(&mut self, bytes: &[u8]) {
         let start = self.copied.len();
-        let room = self.copied.try_extend_from_slice(bytes);
+        let room = match <&[u8; 32]>::try_from(bytes) {
+            // The usual length, as a constant, makes this two moves and not a call.
+            Ok(header) => self.copied.try_extend_from_slice(header),
+            Err(_) => self.copied.try_extend_from_slice(bytes),
+        };
         room.expect("a segment has at most 80 bytes of framing");
         match self.parts.last_mut() {
             Some(Part::Copied(range)) => range.end = self.copied.len(),

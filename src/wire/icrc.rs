@@ -65,10 +65,16 @@ fn mask_udp_and_bth(udp: &mut [u8]) {
 
 /// Computes ICRCs from the headers and the payload's own CRC-32, without reading the payload.
 ///
-/// CRCs are linear: that of A then B is that of A, advanced over as many zeros as B is long,
-/// XOR that of B. Advancing is a table for each length, of which a job uses few.
+/// CRCs are linear, which is used twice. That of A then B is that of A, advanced over as many zeros
+/// as B is long, XOR that of B; advancing is a table for each length, of which a job uses few. And
+/// one packet's headers differ from the last one's in a few bytes, each of which changes their CRC
+/// by an amount that depends only on its place.
 #[derive(Clone)]
-pub struct Combiner(Box<[Advance; 16]>);
+pub struct Combiner {
+    advances: Box<[Advance; 16]>,
+    /// The last headers, as [`words`] gives them, and their CRC.
+    last: ([u64; 8], u32),
+}
 
 /// Its tables are only a cache.
 impl std::fmt::Debug for Combiner {
@@ -79,14 +85,92 @@ impl std::fmt::Debug for Combiner {
 
 impl Default for Combiner {
     fn default() -> Self {
-        Self(Box::new([Advance::over(0); 16]))
+        let mut zeros = [0; 4 + 64];
+        zeros[..4].fill(0xff);
+        Self {
+            advances: Box::new([Advance::over(0); 16]),
+            last: ([0; 8], crc32fast::hash(&zeros)),
+        }
     }
 }
 
+/// What a change to each byte of 64 does to their CRC.
+static EFFECTS: [[u32; 256]; 64] = {
+    let mut effects = [[0; 256]; 64];
+    let mut value = 0;
+    while value < 256 {
+        let (mut effect, mut bits) = (value as u32, 0);
+        while bits < 8 * 64 {
+            effect = times_x(effect);
+            bits += 1;
+            if bits % 8 == 0 {
+                effects[64 - bits / 8][value] = effect;
+            }
+        }
+        value += 1;
+    }
+    effects
+};
+
+/// Multiplies by x modulo the CRC's polynomial. Bits are reflected: the top one is x^0.
+const fn times_x(value: u32) -> u32 {
+    (value >> 1) ^ (0xedb8_8320 * (value & 1))
+}
+
+/// The 64 bytes that the ICRC covers after its first four, masked, for a write in one packet.
+#[inline(always)]
+fn words(envelope: &Envelope, transport: &[u8; 32]) -> [u64; 8] {
+    let Envelope { ip, udp, .. } = envelope;
+    // Field by field, since a wide load of what was just stored in pieces would stall.
+    let pair = |field: [u8; 2]| u64::from(u16::from_le_bytes(field));
+    let quad = |field: [u8; 4]| u64::from(u32::from_le_bytes(field));
+    let (quads, _) = transport.as_chunks::<4>();
+    let word = |index: usize| quad(quads[2 * index]) | quad(quads[2 * index + 1]) << 32;
+    [
+        0xff00_ffff_ffff | u64::from(ip.version_ihl) << 32 | pair(ip.total_len.to_bytes()) << 48,
+        0xffff_00ff_0000_0000
+            | pair(ip.identification.to_bytes())
+            | pair(ip.flags_fragment.to_bytes()) << 16
+            | u64::from(ip.protocol) << 40,
+        quad(ip.source) | quad(ip.destination) << 32,
+        0xffff << 48
+            | pair(udp.source_port.to_bytes())
+            | pair(udp.destination_port.to_bytes()) << 16
+            | pair(udp.length.to_bytes()) << 32,
+        0xff << 32 | word(0),
+        word(1),
+        word(2),
+        word(3),
+    ]
+}
+
 impl Combiner {
+    #[inline(always)]
+    fn hash_headers(&mut self, envelope: &Envelope, transport: &[u8]) -> u32 {
+        let Ok(transport) = <&[u8; 32]>::try_from(transport) else {
+            let mut packet = [0; Envelope::IP_UDP_LEN + 32];
+            let (ip, rest) = packet.split_at_mut(size_of::<Ipv4>());
+            ip.copy_from_slice(envelope.ip.as_bytes());
+            rest[..size_of::<Udp>()].copy_from_slice(envelope.udp.as_bytes());
+            rest[size_of::<Udp>()..][..transport.len()].copy_from_slice(transport);
+            return compute(&packet[..Envelope::IP_UDP_LEN + transport.len()])
+                .expect("it has a BTH");
+        };
+        let (last, crc) = &mut self.last;
+        for (index, word) in words(envelope, transport).into_iter().enumerate() {
+            let mut changed = std::mem::replace(&mut last[index], word) ^ word;
+            while changed != 0 {
+                let byte = changed.trailing_zeros() as usize / 8;
+                *crc ^= EFFECTS[8 * index + byte][usize::from((changed >> (8 * byte)) as u8)];
+                changed &= !(0xff << (8 * byte));
+            }
+        }
+        *crc
+    }
+
     /// The ICRC of the packet in `envelope` with `transport` headers (the BTH and what follows
     /// it, 12 to 32 bytes), then `len` bytes whose CRC-32 is `crc`, then `pad`.
-    #[inline]
+    #[inline(always)]
     pub fn icrc(
         &mut self,
         envelope: &Envelope,
@@ -94,28 +178,12 @@ impl Combiner {
         (crc, len): (u32, usize),
         pad: &[u8],
     ) -> u32 {
-        const IP: usize = 4;
-        const UDP: usize = IP + size_of::<Ipv4>();
-        const BTH: usize = UDP + size_of::<Udp>();
-        let mut masked = [0xff; BTH + 32];
-        masked[IP..UDP].copy_from_slice(envelope.ip.as_bytes());
-        masked[UDP..BTH].copy_from_slice(envelope.udp.as_bytes());
-        match <&[u8; 32]>::try_from(transport) {
-            // The usual length, as a constant, makes this two moves and not a call.
-            Ok(transport) => masked[BTH..].copy_from_slice(transport),
-            Err(_) => masked[BTH..][..transport.len()].copy_from_slice(transport),
-        }
-        mask_ipv4(&mut masked[IP..]);
-        mask_udp_and_bth(&mut masked[UDP..]);
-        // All ones is the CRC of the first four 0xff bytes; what is left is whole vectors.
-        let mut headers = Hasher::new_with_initial(u32::MAX);
-        headers.update(&masked[..BTH + transport.len()]);
-
-        let advance = &mut self.0[(len as u32).wrapping_mul(0x9e37_79b1) as usize >> 28];
+        let headers = self.hash_headers(envelope, transport);
+        let advance = &mut self.advances[(len as u32).wrapping_mul(0x9e37_79b1) as usize >> 28];
         if advance.len != len {
             *advance = Advance::over(len);
         }
-        let unpadded = advance.apply(headers.finalize()) ^ crc;
+        let unpadded = advance.apply(headers) ^ crc;
         if pad.is_empty() {
             return unpadded;
         }
@@ -135,8 +203,6 @@ struct Advance {
 impl Advance {
     #[cold]
     fn over(len: usize) -> Self {
-        const POLYNOMIAL: u32 = 0xedb8_8320;
-        // Bits are reflected: the top one is x^0, and each lower one is x times the one above.
         let mut one = Hasher::new_with_initial(1 << 31);
         one.combine(&Hasher::new_with_initial_len(0, len as u64));
         let mut image = one.finalize();
@@ -145,7 +211,7 @@ impl Advance {
             for (value, entry) in nibbles[bit / 4].iter_mut().enumerate() {
                 *entry ^= image * (value as u32 >> (bit % 4) & 1);
             }
-            image = (image >> 1) ^ (POLYNOMIAL * (image & 1));
+            image = times_x(image);
         }
         Self { len, nibbles }
     }

@@ -202,7 +202,7 @@ pub struct Write<'a> {
 impl<'a> Write<'a> {
     /// Reads the UDP payload `packet` and checks its ICRC. `envelope` is what the wire saw in
     /// front of it: for part of a super-frame, that is [`Envelope::segment`].
-    #[inline]
+    #[inline(always)]
     pub fn parse(
         envelope: &Envelope,
         packet: &'a [u8],

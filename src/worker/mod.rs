@@ -209,6 +209,12 @@ impl Worker {
         self.window.base() == self.part.sequences.end
     }
 
+    /// Whether no request is unanswered.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.window.is_empty()
+    }
+
     /// When the collective began, or last got an answer.
     pub fn last_progress(&self) -> Duration {
         self.answered_at

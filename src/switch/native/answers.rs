@@ -116,6 +116,10 @@ impl Answers {
         })
     }
 
+    pub fn shared(&mut self) -> &mut [u8] {
+        &mut self.shared
+    }
+
     /// The serial of the latest answer of `slot`.
     pub fn serial(&self, slot: usize) -> u16 {
         self.slots[slot].serial

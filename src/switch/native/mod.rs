@@ -4,6 +4,7 @@ mod answers;
 mod peers;
 mod slots;
 
+use std::net::SocketAddrV4;
 use std::time::Duration;
 
 use zerocopy::{FromBytes, IntoBytes};
@@ -85,6 +86,21 @@ impl NativeJob {
     /// Where `rank`'s results go, once that is known.
     pub fn path(&self, rank: Rank) -> Option<Path> {
         self.peers.path(rank)
+    }
+
+    /// The sockets of its UDP workers.
+    pub fn sockets(&self) -> Vec<SocketAddrV4> {
+        let socket = |rank| match self.path(rank)? {
+            Path::Socket(address) => Some(address),
+            _ => None,
+        };
+        (0..self.peers.len() as Rank).filter_map(socket).collect()
+    }
+
+    /// The memory that holds the answers which ranks share. It stays in place once the job has
+    /// started, so a port may send from it by reference.
+    pub fn shared_answers(&mut self) -> &mut [u8] {
+        self.slots.as_mut().map_or(&mut [], Slots::shared_answers)
     }
 
     /// Says whether super-frames pass between the switch and a rank whose path is known.

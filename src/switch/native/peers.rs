@@ -27,7 +27,7 @@ pub enum Path {
 
 impl Path {
     /// Whether both are one endpoint. The last hop may differ from packet to packet.
-    #[inline]
+    #[inline(always)]
     fn is_same_endpoint(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Roce { host: a, .. }, Self::Roce { host: b, .. }) => a.ip == b.ip,
@@ -142,7 +142,7 @@ impl Peers {
     }
 
     /// Whether `rank` has confirmed `path`. An error if a message for it cannot come that way.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&self, rank: Rank, path: &Path) -> Result<bool, Drop> {
         let peer = self.peers.get(usize::from(rank)).filter(|peer| peer.joined);
         let peer = peer.ok_or(Drop::UnknownWorker)?;

@@ -204,6 +204,10 @@ impl Slots {
         self.answers.message(self.index(sequence), rank)
     }
 
+    pub fn shared_answers(&mut self) -> &mut [u8] {
+        self.answers.shared()
+    }
+
     /// The serial of a sequence number that is [`Standing::Answered`].
     pub fn serial(&self, sequence: u64) -> u16 {
         self.answers.serial(self.index(sequence))

@@ -1,0 +1,109 @@
+//! Sends a result without copying it: every receiver's datagrams share the switch's own pages.
+//!
+//! The kernel reads those pages until the datagrams are consumed, which may be after the slot has
+//! been used again. By then every rank has had its answer, so that can only spoil a duplicate,
+//! whose CRC then fails. But the pages must never come to hold anything of another job: see
+//! [`take_back`].
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::mm::{Advice, madvise};
+use rustix::pipe::{self, PipeFlags, SpliceFlags};
+use socket2::Socket;
+
+/// `MAX_SKB_FRAGS`: the most pages in one super-datagram.
+const MAX_PAGES: usize = 17;
+/// Below this many bytes a copy is cheaper than a second system call.
+const WORTHWHILE: usize = 16 << 10;
+
+/// Memory that a connected socket may send by reference.
+#[derive(Clone, Debug)]
+pub(super) struct Loan {
+    addresses: Range<usize>,
+    segment_size: usize,
+}
+
+impl Loan {
+    /// Lets `socket` send from the whole pages in `memory`, in datagrams of `segment_size`.
+    pub fn new(socket: &Socket, memory: &[u8], segment_size: usize) -> io::Result<Self> {
+        // A splice carries no control message, so the size is the socket's.
+        super::socket::set_option(
+            socket,
+            libc::SOL_UDP,
+            libc::UDP_SEGMENT,
+            &(segment_size as i32),
+        )?;
+        Ok(Self {
+            addresses: whole_pages(memory),
+            segment_size,
+        })
+    }
+
+    /// Whether `vectors`, cut at `segment_size`, can and should be spliced.
+    #[inline]
+    pub fn covers(&self, vectors: &[libc::iovec], segment_size: usize) -> bool {
+        let (page, mut pages, mut bytes) = (rustix::param::page_size(), 0, 0);
+        for vector in vectors {
+            let (start, end) = (
+                vector.iov_base.addr(),
+                vector.iov_base.addr() + vector.iov_len,
+            );
+            if start < self.addresses.start || end > self.addresses.end {
+                return false;
+            }
+            pages += end.div_ceil(page) - start / page;
+            bytes += vector.iov_len;
+        }
+        segment_size == self.segment_size && pages <= MAX_PAGES && bytes >= WORTHWHILE
+    }
+}
+
+fn whole_pages(memory: &[u8]) -> Range<usize> {
+    let (page, range) = (rustix::param::page_size(), memory.as_ptr_range());
+    range.start.addr().next_multiple_of(page)..range.end.addr() / page * page
+}
+
+/// Ends every loan of `memory`, which must be done before it is freed. Datagrams still on their way
+/// keep the old pages, and this process gets new ones, full of zeros.
+pub fn take_back(memory: &mut [u8]) {
+    let pages = whole_pages(memory);
+    if !pages.is_empty() {
+        let start = memory.as_mut_ptr().with_addr(pages.start);
+        // SAFETY: the pages lie within `memory`, which is borrowed exclusively and may hold any bytes.
+        let _ = unsafe { madvise(start.cast(), pages.len(), Advice::LinuxDontNeed) };
+    }
+}
+
+/// The pipe through which pages reach a socket. It is empty between calls.
+pub(super) struct Pipe(OwnedFd, OwnedFd);
+
+impl Pipe {
+    pub fn new() -> io::Result<Self> {
+        let (reader, writer) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        pipe::fcntl_setpipe_size(&writer, MAX_PAGES * rustix::param::page_size())?;
+        Ok(Self(reader, writer))
+    }
+
+    /// Sends the `len` bytes of `vectors`, which a loan of `socket` covers. After an error the pipe
+    /// may hold some of them, and must not be used again.
+    pub fn send(&self, socket: &Socket, vectors: &[libc::iovec], len: usize) -> io::Result<()> {
+        // SAFETY: the vectors point to memory that is alive, and the kernel only reads it.
+        let filled = unsafe {
+            libc::vmsplice(
+                self.1.as_raw_fd(),
+                vectors.as_ptr(),
+                vectors.len(),
+                libc::SPLICE_F_NONBLOCK,
+            )
+        };
+        if filled != len as isize {
+            return Err(io::Error::other("the pipe did not take the whole batch"));
+        }
+        match pipe::splice(&self.0, None, socket, None, len, SpliceFlags::NONBLOCK)? {
+            sent if sent == len => Ok(()),
+            _ => Err(io::Error::other("the socket did not take the whole batch")),
+        }
+    }
+}
