@@ -205,6 +205,17 @@ impl SwitchPort {
     }
 }
 
+impl Drop for SwitchPort {
+    fn drop(&mut self) {
+        // Closing a packet socket waits for an RCU grace period, so they wait together.
+        std::thread::scope(|scope| {
+            for socket in self.frames.iter().filter_map(|fd| self.sockets.remove(fd)) {
+                let _ = std::thread::Builder::new().spawn_scoped(scope, || drop(socket));
+            }
+        });
+    }
+}
+
 impl Receiver {
     /// Waits up to `timeout` (rounded up to a millisecond), and says how many sockets are ready.
     #[inline]

@@ -3,7 +3,6 @@
 //! This is SwitchML's `RDMASender` control, with one method for each of its tables. It departs
 //! from it in one way: the ICRC is valid.
 
-use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
 
 use crate::wire::icrc::{self, Combiner};
@@ -196,7 +195,8 @@ impl RdmaSender {
             let mut bth = fill_in_qpn_and_psn(&mut worker.queue_pairs[queue_pair]);
             bth.flags |= (pad.len() as u8) << 4;
             bth.partition_key.set(self.fabric.partition_key);
-            let headers = set_opcodes(bth, &md, worker.rkey);
+            let (headers, len) = set_opcodes(bth, &md, worker.rkey);
+            let headers = &headers[..len];
 
             let size = headers.len() + payload.size() + pad.len() + icrc::LEN;
             if !batch.fits(size, worker.batches) {
@@ -213,9 +213,9 @@ impl RdmaSender {
             // The original leaves the worker's ICRC in place, and NICs must be told to ignore it.
             let on_wire = envelope.segment(batch.begin(size), size);
             let covered = (payload.crc(), payload.size());
-            let icrc = self.combiner.icrc(&on_wire, &headers, covered, pad);
+            let icrc = self.combiner.icrc(&on_wire, headers, covered, pad);
 
-            batch.copy(&headers);
+            batch.copy(headers);
             payload.append_to(&mut batch);
             if !pad.is_empty() {
                 batch.copy(pad);
@@ -257,9 +257,10 @@ fn fill_in_qpn_and_psn(queue_pair: &mut QueuePair) -> Bth {
     }
 }
 
-/// The BTH with its opcode, then the RETH on a first packet and the immediate on a last.
-#[inline]
-fn set_opcodes(mut bth: Bth, md: &Metadata, rkey: u32) -> ArrayVec<u8, 32> {
+/// The BTH with its opcode, then the RETH on a first packet and the immediate on a last; and
+/// how many bytes those are.
+#[inline(always)]
+fn set_opcodes(mut bth: Bth, md: &Metadata, rkey: u32) -> ([u8; 32], usize) {
     let opcode = match (md.first_packet, md.last_packet) {
         (true, false) => Opcode::First,
         (false, false) => Opcode::Middle,
@@ -273,8 +274,11 @@ fn set_opcodes(mut bth: Bth, md: &Metadata, rkey: u32) -> ArrayVec<u8, 32> {
         length: md.length.into(),
     };
 
-    let mut headers = ArrayVec::new();
-    let mut push = |bytes: &[u8]| headers.try_extend_from_slice(bytes).expect("32 at most");
+    let (mut headers, mut len) = ([0; 32], 0);
+    let mut push = |bytes: &[u8]| {
+        headers[len..][..bytes.len()].copy_from_slice(bytes);
+        len += bytes.len();
+    };
     push(bth.as_bytes());
     if md.first_packet {
         push(reth.as_bytes());
@@ -282,7 +286,7 @@ fn set_opcodes(mut bth: Bth, md: &Metadata, rkey: u32) -> ArrayVec<u8, 32> {
     if md.last_packet {
         push(&md.immediate);
     }
-    headers
+    (headers, len)
 }
 
 #[cfg(test)]
