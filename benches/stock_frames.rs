@@ -28,7 +28,7 @@ const TIME: Duration = Duration::from_secs(1);
 
 fn host(ip: Ipv4Addr) -> Host {
     Host {
-        mac: Mac(Rack::mac_for(ip)),
+        mac: Mac::for_ip(ip),
         ip,
     }
 }

@@ -251,9 +251,18 @@ impl Worker {
     /// How many new requests make the next batch.
     #[inline]
     fn allowance(&self) -> usize {
-        let left = self.part.sequences.end - self.window.next();
+        let Identity { rank, workers, .. } = self.identity;
+        let (next, end) = (self.window.next(), self.part.sequences.end);
+        if next == end {
+            return 0;
+        }
+        // Bare headers, as a broadcast's other ranks send, fill a super-frame only by their number.
+        let batch = match self.part.chunk(next).request_len(rank, workers) {
+            0 => Batch::MAX_SEGMENTS,
+            _ => batch_size(self.geometry.message_size),
+        };
         self.window
-            .allowance(left.min(batch_size(self.geometry.message_size) as u64) as usize)
+            .allowance((end - next).min(batch as u64) as usize)
     }
 
     /// Gives `send` what is due, a super-frame's worth at a time.
