@@ -30,8 +30,10 @@ def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
 
 def _document(title: str, subtitle: str, table: Table, height: float, body: list[str]) -> str:
     head = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height:.0f}" '
-        f'width="{WIDTH}" font-family="sans-serif" font-size="12" fill="#222">',
+        (
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height:.0f}" '
+            f'width="{WIDTH}" font-family="sans-serif" font-size="12" fill="#222">'
+        ),
         f"<title>{escape(title)}</title>",
         _box(0, 0, WIDTH, height, "#fff"),
         _text(16, 26, title, style='font-size="16" font-weight="bold"'),

@@ -107,3 +107,38 @@ impl Pipe {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use super::*;
+
+    #[test]
+    fn memory_that_was_taken_back_does_not_show_its_next_use() {
+        let receiver = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let sender = Socket::from(UdpSocket::bind("127.0.0.1:0").unwrap());
+        sender
+            .connect(&receiver.local_addr().unwrap().into())
+            .unwrap();
+        let mut memory = vec![1; 1 << 18];
+        let loan = Loan::new(&sender, &memory, 8000).unwrap();
+        let vector = |at: usize| libc::iovec {
+            iov_base: memory[at..].as_ptr().cast_mut().cast(),
+            iov_len: 24_000,
+        };
+        let vectors = [vector(100_000)];
+        assert!(loan.covers(&vectors, 8000) && !loan.covers(&vectors, 6000));
+        assert!(!loan.covers(&[vector(250_000)], 8000));
+        Pipe::new()
+            .unwrap()
+            .send(&sender, &vectors, 24_000)
+            .unwrap();
+
+        take_back(&mut memory);
+        std::hint::black_box(&mut memory).fill(2);
+        let mut datagram = [0; 9000];
+        let len = receiver.recv(&mut datagram).unwrap();
+        assert_eq!(datagram[..len], [1; 8000]);
+    }
+}
