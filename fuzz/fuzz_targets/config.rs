@@ -4,4 +4,6 @@
 #[path = "../../tests/shared/targets.rs"]
 mod targets;
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| _ = targets::config(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    targets::config(data);
+});

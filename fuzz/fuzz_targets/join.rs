@@ -10,4 +10,6 @@ use aggswitch::Server;
 
 static SWITCH: LazyLock<Server> = LazyLock::new(|| Server::on_loopback().unwrap());
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| _ = targets::join(SWITCH.address(), data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    targets::join(SWITCH.address(), data);
+});

@@ -160,7 +160,7 @@ fn diagnose_job(job: &Job) -> Vec<Diagnosis> {
     });
     note(Symptom::Wedged, ranks(&is_wedged), &|ranks| {
         format!(
-            "a queue pair of {ranks} is wedged: it keeps asking for a finished message, as Soft-RoCE does once it has lost part of one. Set msg_numel = packet_numel in the workers' config, and run the job again"
+            "a queue pair of {ranks} is wedged: it keeps asking for a finished message, as Soft-RoCE does once it has lost part of one. Set msg_numel = packet_numel in the workers' config, and run the job again. If that rank has never had a result, check the way back to it first"
         )
     });
     if let Some(slot) = (pipeline.oldest.as_ref()).filter(|slot| slot.seconds >= PATIENCE) {

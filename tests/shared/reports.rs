@@ -4,12 +4,14 @@ use std::net::UdpSocket;
 use std::process::Command;
 use std::time::Duration;
 
+use aggswitch::group::StockGroup;
 use aggswitch::lab::{Rack, RackOptions};
 use aggswitch::port::link::{Link, SocketLink};
 use aggswitch::server::ServerOptions;
 use aggswitch::status::Symptom;
 use aggswitch::switch::Fabric;
 use aggswitch::wire::native::{FIRST_QPN, Header, Key, Kind, Outgoing};
+use aggswitch::worker::stock::Layout;
 use aggswitch::{Error, Group, Op, Server, Transport};
 
 use crate::harness::{Bridged, aggswitch, check_sum, output, ranks};
@@ -135,6 +137,102 @@ fn ping(ip: std::net::Ipv4Addr) -> bool {
     let mut reply = [0; 64];
     let len = socket.recv(&mut reply).unwrap();
     reply[20] == 0 && reply[..len].ends_with(b"anyone?!")
+}
+
+/// A switch that admits stock jobs, and two hosts. The calling thread moves to the bridge's namespace.
+fn stock_rack() -> Bridged {
+    let options = ServerOptions {
+        stock: true,
+        ..ServerOptions::default()
+    };
+    let bridged = Bridged::with(2, RackOptions::default(), options);
+    bridged.rack.namespace().enter().unwrap();
+    bridged
+}
+
+/// What each of two stock workers gets for a sum of ones.
+fn stock_sum(bridged: &Bridged, layout: Layout, timeout: Duration) -> Vec<Result<Vec<i32>, Error>> {
+    ranks(2, |rank| {
+        bridged.rack.hosts()[rank].namespace().enter().unwrap();
+        let mut config = named(bridged.server.address(), "stock", rank, 2);
+        config.transport = layout
+            .message_size
+            .map_or(Transport::Udp, |_| Transport::Roce);
+        config.timeout = timeout;
+        let mut values = vec![1; 10_001];
+        StockGroup::join(&config, layout)?.allreduce(&mut values[..])?;
+        Ok(values)
+    })
+}
+
+/// SML 19.
+#[test]
+fn stock_packets_of_256_to_4096_bytes_work() {
+    if !crate::common::privileged() {
+        return;
+    }
+    let bridged = stock_rack();
+    for packet_size in [256, 512, 1024, 2048, 4096] {
+        for (message_size, protocol) in [
+            (Some(2 * packet_size), "switchml-roce"),
+            (None, "switchml-udp"),
+        ] {
+            let layout = Layout {
+                threads: 1,
+                outstanding_packets: 8,
+                packet_size,
+                message_size,
+            };
+            for sum in stock_sum(&bridged, layout, PATIENCE) {
+                assert!(sum.unwrap() == [2; 10_001]);
+            }
+            let job = status(bridged.server.address()).jobs.remove(0).pipeline;
+            assert_eq!(job.protocol, protocol);
+            assert_eq!(job.message_size, message_size.unwrap_or(packet_size));
+        }
+    }
+}
+
+/// SML 6, 12, 16 and 24, for stock jobs, whose workers cannot be told.
+#[test]
+fn status_names_the_stock_worker_whose_packets_are_lost() {
+    let _turn = keep_deadlines();
+    if !crate::common::privileged() {
+        return;
+    }
+    let cases = [
+        (Layout::ROCE, "up", Symptom::NothingSeen, "MTU"),
+        (Layout::UDP, "down", Symptom::ResultsLost, "way back"),
+        (
+            Layout::ROCE,
+            "down",
+            Symptom::Wedged,
+            "msg_numel = packet_numel",
+        ),
+    ];
+    ranks(cases.len(), |case| {
+        let ((layout, direction, symptom, advice), bridged) = (cases[case], stock_rack());
+        let rule = format!("loss=1,rank=1,direction={direction}");
+        bridged.server.set_faults(&[rule.parse().unwrap()], 0);
+        assert!(stock_sum(&bridged, layout, Duration::from_secs(5))[1].is_err());
+        let found = diagnosis(bridged.server.address(), symptom);
+        assert!(
+            found.ranks == [1] && found.text.contains(advice),
+            "{found:?}"
+        );
+    });
+}
+
+/// SML 18 and 45.
+#[test]
+fn with_nothing_tuned_a_job_gets_the_largest_messages_in_super_frames() {
+    if !crate::common::privileged() {
+        return;
+    }
+    let job = Bridged::new(2, RackOptions::default()).sum(&[Transport::Udp], 1 << 20);
+    assert_eq!(job.message_size, 8972);
+    assert!(job.window >= Some(14), "less than two super-frames");
+    assert!(job.workers.iter().all(|worker| worker.batches));
 }
 
 /// SML 15.
