@@ -38,7 +38,7 @@ drops! {
     Fragment, "fragment", "An IP fragment: the sender's MTU is too small for its packet size.";
     BadOpcode, "bad_opcode", "RoCE, but not a UC RDMA write that this job takes.";
     BadIcrc, "bad_icrc", "A wrong ICRC: the packet was damaged, or something rewrote its IP or UDP header.";
-    BadCrc, "bad_crc", "A native message or a ping with a wrong checksum: it was damaged.";
+    BadCrc, "bad_crc", "A native message, a stock datagram or a ping with a wrong checksum: it was damaged.";
     BadPartitionKey, "bad_partition_key", "The sender's P_Key is not the switch's: give both the same one (run --pkey).";
     BadHeader, "bad_header", "A native header with a kind, collective, type or range that has no meaning here.";
     BadLength, "bad_length", "A payload or message whose length is not the job's.";

@@ -225,9 +225,13 @@ impl Switch {
         let host = self.settings.host;
         let is_ours = |mac: Mac, ip: [u8; 4]| mac == host.mac && Ipv4Addr::from(ip) == host.ip;
         let outcome = match Frame::parse(packet.bytes) {
-            Ok(Frame::Udp(envelope, payload))
+            Ok(Frame::Udp(mut envelope, payload))
                 if is_ours(envelope.ethernet.destination, envelope.ip.destination) =>
             {
+                if packet.segment_size.is_some() {
+                    // A super-frame's checksum is no segment's, and the kernel vouches for those.
+                    envelope.udp.checksum.set(0);
+                }
                 for (index, segment) in packet.segments(payload).enumerate() {
                     let envelope = envelope.segment(index, segment.len());
                     let outcome =

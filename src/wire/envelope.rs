@@ -183,6 +183,19 @@ impl Envelope {
         frame.extend_from_slice(payload);
     }
 
+    /// Whether the UDP checksum shows `payload` to be damaged. It cannot if it is 0, or still waits
+    /// for checksum offload, as it does on a virtual link.
+    pub fn is_damaged(&self, payload: &[u8]) -> bool {
+        let pseudo_header = self.pseudo_header_sum();
+        let sum = Sum16BitWords::new().add_2bytes(pseudo_header.to_be_bytes());
+        ![0, pseudo_header].contains(&self.udp.checksum.get())
+            && sum
+                .add_slice(self.udp.as_bytes())
+                .add_slice(payload)
+                .ones_complement()
+                != 0
+    }
+
     /// The sum of the UDP pseudo-header, which checksum offload expects in the checksum field.
     pub fn pseudo_header_sum(&self) -> u16 {
         let sum = Sum16BitWords::new()
@@ -290,6 +303,25 @@ mod tests {
         assert_eq!(header.header_checksum, header.calc_header_checksum());
         assert_eq!(header.identification, 2);
         assert_eq!(udp.payload(), b"hello");
+    }
+
+    #[test]
+    fn a_udp_checksum_shows_damage_unless_it_waits_for_offload() {
+        let mut frame = Vec::new();
+        let builder = etherparse::PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4(
+            [10, 0, 0, 1],
+            [10, 0, 0, 2],
+            64,
+        );
+        builder.udp(7, 9).write(&mut frame, b"hello").unwrap();
+        let Ok(Frame::Udp(mut envelope, _)) = Frame::parse(&frame) else {
+            panic!("not UDP");
+        };
+        assert!(!envelope.is_damaged(b"hello") && envelope.is_damaged(b"hellp"));
+        for unset in [0, envelope.pseudo_header_sum()] {
+            envelope.udp.checksum.set(unset);
+            assert!(!envelope.is_damaged(b"hello"));
+        }
     }
 
     #[test]

@@ -163,6 +163,9 @@ impl StockJob {
         datagram: &[u8],
         cx: &mut Context<'_, impl Egress>,
     ) -> Result<(), Drop> {
+        if envelope.is_damaged(datagram) {
+            return Err(Drop::BadCrc);
+        }
         let (mut header, values) = UdpHeader::parse(datagram)?;
         self.traffic[usize::from(rank)].received(values.len());
         if values.len() != self.spec.packet_size || header.packet_size() != Some(values.len()) {
