@@ -87,7 +87,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     };
     // The demo's own few lines say what happened.
     let level = if matches!(cli.command, Command::Demo(_)) {
-        "aggswitch=warn"
+        "aggswitch=error"
     } else {
         "aggswitch=info"
     };
