@@ -172,7 +172,7 @@ impl Lane {
             }
         });
         sent?;
-        if was_idle {
+        if was_idle && !self.worker.is_idle() {
             // Nothing can have come yet, and the switch may need this core to answer.
             return Ok(false);
         }
