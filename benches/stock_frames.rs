@@ -75,7 +75,7 @@ fn generate(rack: &Rack) -> Result<f64> {
                 // The two sets of one slot, in turn: in a job of one, each frame completes a sum.
                 sender.worker_mut(0).expect("set above").rkey = sent as u32 % 2;
                 sender.apply(0, 0, [(metadata, payload)], |envelope, batch| {
-                    port.send(Transmit::Frames(envelope, batch))
+                    port.send(None, Transmit::Frames(envelope, batch))
                 });
                 sent += 1;
             }

@@ -146,8 +146,19 @@ impl Call {
     /// The most bytes that a call may put on the wire for one rank: 1 TiB, less one.
     pub const MAX_BYTES: u64 = Uint::<5>::MAX;
 
+    /// What a rank runs in place of a call that was refused, so that the call still counts.
+    pub const REFUSED: Self = Self {
+        op: Op::Xor,
+        ..Self::new(Collective::Barrier, DataType::U8, 0)
+    };
+    /// What it runs in place of however many calls its started work gave up.
+    pub const ABANDONED: Self = Self {
+        op: Op::Or,
+        ..Self::REFUSED
+    };
+
     /// A call that sums, has root 0 and sends its elements as they are.
-    pub fn new(collective: Collective, dtype: DataType, count: u64) -> Self {
+    pub const fn new(collective: Collective, dtype: DataType, count: u64) -> Self {
         Self {
             collective,
             dtype,
@@ -219,7 +230,11 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}", self.collective)?;
+        match *self {
+            Self::REFUSED => return out.write_str("a collective with a wrong argument"),
+            Self::ABANDONED => return out.write_str("started work that gave up"),
+            _ => write!(out, "{}", self.collective)?,
+        }
         if self.collective == Collective::Barrier {
             return Ok(());
         }
@@ -242,6 +257,22 @@ impl fmt::Display for Call {
 pub struct Disagreement(pub [(Rank, Call); 2]);
 
 impl Disagreement {
+    /// As a mismatch has it.
+    pub fn encode(&self) -> Mismatch {
+        let descriptor = |call| {
+            Chunk {
+                call,
+                offset: 0,
+                span: 0,
+            }
+            .descriptor()
+        };
+        Mismatch {
+            ranks: self.0.map(|(rank, _)| rank.into()),
+            descriptors: self.0.map(|(_, call)| descriptor(call)),
+        }
+    }
+
     /// The calls in a mismatch, if its codes have a meaning.
     pub fn decode(mismatch: &Mismatch) -> Option<Self> {
         let side = |i: usize| {

@@ -1,5 +1,8 @@
 //! An in-network aggregation switch for any Linux box, over RoCEv2 and UDP.
 
+// They panic on a stream that is closed or full.
+#![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr))]
+
 pub mod capture;
 pub mod cli;
 pub mod collective;
@@ -18,6 +21,7 @@ pub mod port;
 pub mod reduce;
 pub mod server;
 pub mod sim;
+mod state;
 pub mod status;
 pub mod switch;
 pub mod text;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::collective::Disagreement;
 use crate::faults::{Faults, Injector};
 use crate::switch::rdma_sender::QueuePair;
-use crate::switch::{Settings, Switch, WorkerId};
+use crate::switch::{Settings, Switch, WorkerId, native};
 use crate::wire::native::{FIRST_QPN, Geometry, Key, Outgoing};
 use crate::wire::roce::{Psn, Qpn};
 use crate::wire::{Batch, Direction, Hashed, Host, Mac, Packet, Rank, Transmit};
@@ -107,7 +107,11 @@ impl Nic {
         match &mut self.framing {
             Some(framing) => framing.wrap(messages, |frames| network.send(now, hop, frames)),
             None => Batch::pack(messages.iter().copied(), true, |batch| {
-                network.send(now, hop, Transmit::Datagrams(socket(self.rank), batch));
+                network.send(
+                    now,
+                    hop,
+                    Transmit::Datagrams(socket(self.rank).into(), batch),
+                );
             }),
         }
     }
@@ -203,7 +207,8 @@ impl Rack {
         let (key, workers) = (Key(rng.u64(..)), options.workers);
         let settings = Settings::new(host(0xfffe));
         let mut switch = Switch::new(settings);
-        let job = switch.add_native_job(1, key, workers, rng.u64(..));
+        let cookie_secret = rng.u64(..);
+        let job = switch.add_native_job(1, key, workers, cookie_secret);
         let nics = (0..workers as Rank).map(|rank| {
             let own = QueuePair {
                 qpn: Qpn::wrapping(rng.u32(2..0x40_0000)),
@@ -236,7 +241,12 @@ impl Rack {
             rate_limit,
             ..
         } = rack.options;
-        let identities = (0..workers as Rank).map(|rank| Identity { key, rank, workers });
+        let identities = (0..workers as Rank).map(|rank| Identity {
+            key,
+            rank,
+            workers,
+            pass: Some(native::pass(cookie_secret, rank)),
+        });
         let handshake = |identity| {
             (
                 Handshake::new(identity, vec![geometry.message_size]),
@@ -346,7 +356,7 @@ impl Rack {
     fn deliver_to_switch(&mut self, from: Rank, bytes: &[u8]) {
         let now = self.now;
         let packet = Packet {
-            peer: (!self.options.roce).then(|| socket(from)),
+            peer: (!self.options.roce).then(|| socket(from).into()),
             ..Packet::frame(bytes)
         };
         let own = SocketAddrV4::new(

@@ -14,6 +14,7 @@ fn bench(args: &str) -> Output {
             .envs([
                 ("OMPI_COMM_WORLD_RANK", rank),
                 ("OMPI_COMM_WORLD_SIZE", "3"),
+                ("PMIX_NAMESPACE", "1"),
             ])
             .args(["bench", "--time=0", "--min-iterations=2", "--switch"])
             .arg(switch.address().to_string())

@@ -212,3 +212,21 @@ fn inspect_cuts_super_frames_and_reads_native_messages() {
         }
     }
 }
+
+#[test]
+fn a_packet_that_upstreams_client_mislabels_gets_no_answer() {
+    let (case, output) = ("udp-mislabelled", tempfile::NamedTempFile::new().unwrap());
+    let run = replay(
+        &file(case, "switch.toml"),
+        &file(case, "in.pcap"),
+        output.path(),
+    );
+    let counters: Value = serde_json::from_slice(&run.stdout).unwrap();
+    assert_eq!(counters["drops"], json!({"mislabelled": 2}));
+    // Both workers get every packet of the window but number 9, each from its own slot.
+    let labels = frames(output.path())
+        .into_iter()
+        .map(|frame| (frame[44], frame[49]));
+    let whole = (0..64).filter(|&id| id != 9).flat_map(|id| [(id, id); 2]);
+    assert!(labels.eq(whole));
+}

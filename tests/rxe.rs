@@ -149,3 +149,38 @@ fn the_switch_itself_runs_in_the_guests_kernel() {
         assert_verified(&rows, 2);
     }
 }
+
+#[test]
+fn on_an_old_kernel_udp_needs_no_checksum_offload_and_stock_frames_survive_receive_offload() {
+    if aggswitch::lab::find_program("ethtool", "ethtool")
+        .map_err(common::skip)
+        .is_err()
+    {
+        return;
+    }
+    let script = r#"export PATH=$PATH:/usr/sbin AGGSWITCH_TRANSPORT=udp AGGSWITCH_TIMEOUT=20s
+        ip link set lo up; ethtool -K lo tx off >&2
+        "$0" run --listen 127.0.0.1:50099 & sleep 2
+        sum --switch 127.0.0.1 --rank 0 --workers 1 --sizes 4,256KiB
+
+        ethtool -K lo tx on >&2
+        sum --switch 127.0.0.1 --rank 0 --workers 1 --sizes 256KiB,256KiB | {
+            read -r row; echo "$row"; ethtool -K lo tx off >&2; cat
+        }
+
+        # The switch takes its host's own address. The link merges what it can, but is not flushed at once.
+        "$0" lab --workers 2 --no-switch --no-segmentation-offload --receive-offload -- sh -ec '
+            if [ $RANK = 0 ]; then
+                unshare -m sh -ec "mount -t sysfs none /mnt; echo 20000000 > /mnt/class/net/eth0/gro_flush_timeout"
+                exec timeout --preserve-status 12 "$0" run --iface eth0 --stock --listen 0.0.0.0:50099
+            fi
+            sleep 3
+            "$0" bench allreduce --stock --json --type i32 --sizes 64KiB --switch 198.18.0.1 --rank 0 --workers 1
+            "$0" status --switch 198.18.0.1 --json' "$0"
+    "#;
+    if let Some(mut rows) = lab(&["--guests=1", "--no-switch"], script) {
+        let drops = rows.pop().unwrap()["drops"].to_string();
+        assert!(!drops.contains("receive_error"), "{drops}");
+        assert_verified(&rows, 4 + 4 + 1);
+    }
+}

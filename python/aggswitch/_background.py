@@ -79,7 +79,8 @@ class Background:
         try:
             result = work()
         except BaseException as error:  # noqa: BLE001 (the future carries it)
-            self._on_failure(error)
+            if not getattr(error, "_is_harmless", False):
+                self._on_failure(error)
             future.set_exception(error)
         else:
             future.set_result(result)

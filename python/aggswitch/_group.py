@@ -1,13 +1,15 @@
 """One rank of a job: collectives on arrays, tensors and buffers."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Literal, ParamSpec, Self, TypeAlias, TypeVar
+from typing import Any, Literal, ParamSpec, Self, TypeAlias, TypeVar, cast
 
 from . import _exit
 from ._arrays import WIRE_TYPES, empty, expose, fix_size
 from ._background import Background
+from ._errors import Error
 from ._native import Member
 
 Op: TypeAlias = Literal["sum", "avg", "prod", "min", "max", "and", "or", "xor"]
@@ -27,6 +29,20 @@ _LOGICAL = {
     "xor": "xor",
 }
 _COMPLEX_PARTS = {"complex32": "f16", "complex64": "f32", "complex128": "f64"}
+
+
+def counted(method: Callable[P, A]) -> Callable[P, A]:
+    """Has a collective that raises count as a call, so that the next is not paired with it."""
+
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> A:
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            cast("Group", args[0])._count(error)
+            raise
+
+    return call
 
 
 class Group:
@@ -59,7 +75,9 @@ class Group:
         secret: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        member = Member(switch, job, rank, workers, transport, token, secret, timeout)
+        self._adopt(Member(switch, job, rank, workers, transport, token, secret, timeout, False))
+
+    def _adopt(self, member: Member) -> None:
         self._member = member
         # The calls that failed work did not make would pair later ones with the wrong ones.
         self._background = Background(lambda error: member.abort(_describe(error)))
@@ -75,6 +93,7 @@ class Group:
         """How many workers the job has."""
         return self._member.workers
 
+    @counted
     def allreduce(
         self, data: A, op: Op = "sum", *, out: A | None = None, wire: Wire = "exact"
     ) -> A:
@@ -82,16 +101,19 @@ class Group:
         self._run("allreduce", data, out, op, wire)
         return data if out is None else out
 
+    @counted
     def reduce(self, data: A, op: Op = "sum", *, root: int = 0, wire: Wire = "exact") -> A:
         """Replaces `data` on the rank `root` with the reduction of all ranks' `data`."""
         self._run("reduce", data, None, op, wire, root, root == self.rank)
         return data
 
+    @counted
     def broadcast(self, data: A, *, root: int = 0) -> A:
         """Replaces `data` on every rank with that of the rank `root`."""
         self._run("broadcast", data, None, "sum", "exact", root, root != self.rank)
         return data
 
+    @counted
     def allgather(self, data: A, *, out: A | None = None) -> A:
         """Gives all ranks' `data` in rank order: in `out`, or along a new first axis."""
         if out is None:
@@ -99,6 +121,7 @@ class Group:
         self._run("allgather", data, out)
         return out
 
+    @counted
     def reduce_scatter(
         self, data: A, op: Op = "sum", *, out: A | None = None, wire: Wire = "exact"
     ) -> A:
@@ -108,6 +131,7 @@ class Group:
         self._run("reduce-scatter", data, out, op, wire)
         return out
 
+    @counted
     def all_to_all(self, data: A, *, out: A | None = None) -> A:
         """Sends share r of the first axis to rank r, and gives the shares that came, in rank order."""
         if out is None:
@@ -115,6 +139,7 @@ class Group:
         self._run("all-to-all", data, out)
         return out
 
+    @counted
     def barrier(self) -> None:
         """Returns when every rank has called it."""
         self._run("barrier", bytearray(), None)
@@ -151,6 +176,16 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<aggswitch.Group: rank {self.rank} of {self.workers}>"
+
+    def _count(self, error: BaseException) -> None:
+        """Counts the call that raised `error`, unless a layer below has."""
+        if not isinstance(error, Error) and not getattr(error, "_is_counted", False):
+            error._is_counted = True  # type: ignore[attr-defined]
+            if self._background.unfinished:
+                with contextlib.suppress(ValueError):  # The group is closed.
+                    self._background.start(self._member.refuse)
+            else:
+                self._member.refuse()
 
     def _close(self, has_failed: bool) -> None:
         if has_failed and not all(f.done() for f in self._background.unfinished.copy()):

@@ -1,11 +1,14 @@
-from typing import Self, TypeAlias, final
+from collections.abc import Callable
+from typing import Self, TypeAlias, TypeVar, final
 
+_T = TypeVar("_T")
 _Memory: TypeAlias = memoryview | tuple[int, int, object]
 
-__all__ = ["VERSION", "Member", "Switch", "main"]
+__all__ = ["VERSION", "Member", "Switch", "in_default_float_mode", "main"]
 
 VERSION: str
 
+def in_default_float_mode(work: Callable[[], _T]) -> _T: ...
 def main(args: list[str]) -> int: ...
 
 @final
@@ -20,6 +23,7 @@ class Member:
         token: str | None,
         secret: str | None,
         timeout: float | None,
+        is_agreed: bool,
     ) -> Self: ...
     @property
     def rank(self) -> int: ...
@@ -35,6 +39,7 @@ class Member:
         input: _Memory,
         output: _Memory | None,
     ) -> None: ...
+    def refuse(self) -> None: ...
     def set_timeout(self, seconds: float) -> None: ...
     def abort(self, reason: str) -> None: ...
     def leave(self) -> None: ...

@@ -21,6 +21,13 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    /// Calls `work` in the default floating-point mode, which the threads that it starts then keep.
+    #[pyfunction]
+    fn in_default_float_mode<'py>(work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let _mode = aggswitch::port::float::DefaultMode::enter();
+        work.call0()
+    }
+
     /// Runs the `aggswitch` command, and gives its exit status.
     #[pyfunction]
     fn main(py: Python<'_>, args: Vec<OsString>) -> u8 {

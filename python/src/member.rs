@@ -44,10 +44,17 @@ impl Member {
         token: Option<&str>,
         secret: Option<&str>,
         timeout: Option<f64>,
+        is_agreed: bool,
     ) -> PyResult<Self> {
         let rank = rank.map(|rank| fit("rank", rank)).transpose()?;
         let workers = workers.map(|count| fit("workers", count)).transpose()?;
-        let mut config = Config::from_env_or(rank, workers).map_err(exception)?;
+        let config = match (&job, rank, workers) {
+            (Some(job), Some(rank), Some(workers)) if is_agreed => {
+                Config::from_env_as(job, rank, workers)
+            }
+            _ => py.detach(|| Config::from_env_or(rank, workers)),
+        };
+        let mut config = config.map_err(exception)?;
         config.switches = switch.unwrap_or(config.switches);
         config.job = job.unwrap_or(config.job);
         config.token = token.map_or(config.token, Secret::new);
@@ -101,11 +108,19 @@ impl Member {
             ..Call::new(collective, dtype, (elements / blocks) as u64)
         };
         let output = output.as_ref().unwrap_or(&input);
-        self.with_group(py, |group| {
+        let mut is_counted = false;
+        let outcome = self.with_group(py, |group| {
             lend(collective, &input, output, |buffers| {
+                is_counted = true;
                 group.run(call, buffers)
             })
-        })
+        });
+        outcome.inspect_err(|error| _ = error.value(py).setattr("_is_counted", is_counted))
+    }
+
+    /// Counts a call that was refused before it came here.
+    fn refuse(&self, py: Python<'_>) {
+        let _ = self.with_group(py, |group| Ok(group.refuse()));
     }
 
     fn set_timeout(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {

@@ -1,8 +1,8 @@
 //! A writer of pcap files that are the same on every host.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
@@ -18,12 +18,17 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Creates the file at `path`, replacing any that is there. A new one is for its owner alone,
+    /// Creates the file at `path`, replacing any that is there. It is for its owner alone,
     /// since frames hold job keys.
     pub fn create(path: impl AsRef<Path>) -> io::Result<Self> {
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600);
-        let file = BufWriter::with_capacity(SNAPLEN, options.open(path)?);
+        let file = options.open(path)?;
+        if file.metadata()?.is_file() {
+            // It fails on another user's file, and on a file system that has no permissions.
+            let _ = file.set_permissions(Permissions::from_mode(0o600));
+        }
+        let file = BufWriter::with_capacity(SNAPLEN, file);
         let mut writer = Self { file };
         writer.words(&[
             MICROSECOND_MAGIC,

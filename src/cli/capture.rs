@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::output;
 use super::remote::Remote;
 use crate::units::parse_duration;
 
@@ -31,11 +32,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
+    let token = (args.remote.token_file.as_deref(), "token");
+    let mut results = output::results(Some(&args.output), &[token])?;
     let stop = async {
         let kinds = [SignalKind::terminate(), SignalKind::interrupt()];
         let [mut terminate, mut interrupt] =
             kinds.map(|kind| signal(kind).expect("these signals can be caught"));
-        eprintln!("capturing to {}: Ctrl-C stops", args.output.display());
+        output::remark(format_args!("capturing to {:?}: Ctrl-C stops", args.output));
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
@@ -48,6 +51,6 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         true => serde_json::to_string(&totals)?,
         false => format!("{} frames written, {} lost", totals.frames, totals.lost),
     };
-    writeln!(std::io::stdout(), "{text}")?;
+    writeln!(results, "{text}")?;
     Ok(0)
 }

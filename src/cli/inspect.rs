@@ -92,6 +92,8 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         out.write_all(text.as_bytes())?;
     }
     out.flush()?;
-    eprintln!("frames: {frames}, truncated: {truncated}, valid ICRCs: {valid}, bad ICRCs: {bad}");
+    super::output::remark(format_args!(
+        "frames: {frames}, truncated: {truncated}, valid ICRCs: {valid}, bad ICRCs: {bad}"
+    ));
     Ok(0)
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use clap::value_parser;
 
+use crate::group::launch::{LAB, random_id};
 use crate::lab::guest::Machine;
 use crate::lab::processes::{Processes, shell_status};
 use crate::lab::sweeper::{self, Sweeper};
@@ -117,7 +118,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
 
     let sweeper = Sweeper::start(this_program(&["lab", "--sweep"])?, &rack);
     let mut processes = Processes::new(sweeper.context("cannot start a second aggswitch")?);
-    let token = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
+    let (token, launch) = (random_id()?, random_id()?);
     let mut addresses = Vec::new();
     for (index, host) in (0..).zip(&switch_hosts) {
         let (mut switch, address) = switch_command(index, host.as_ref())?;
@@ -136,6 +137,12 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
             .env("RANK", rank.to_string())
             .env("LOCAL_RANK", "0")
             .env("WORLD_SIZE", world_size.to_string())
+            .envs(
+                LAB.into_iter()
+                    .zip([rank.to_string(), world_size.to_string(), launch.clone()]),
+            )
+            // The ranks are not those of a torchrun around the lab.
+            .env_remove("TORCHELASTIC_RUN_ID")
             .env("MASTER_ADDR", rack.hosts()[0].ip().to_string())
             .env("MASTER_PORT", MASTER_PORT)
             .env("GLOO_SOCKET_IFNAME", "eth0")

@@ -7,6 +7,7 @@ mod doctor;
 mod faults;
 mod inspect;
 mod lab;
+mod output;
 mod p4;
 mod remote;
 mod replay;
@@ -15,13 +16,13 @@ mod status;
 mod top;
 
 use std::ffi::OsString;
-use std::io::{ErrorKind, IsTerminal};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use clap::{Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::prelude::*;
 
-use crate::logging::RateLimit;
+use crate::logging::{RateLimit, Scribe};
 
 /// An in-network aggregation switch for any Linux box, over RoCEv2 and UDP.
 #[derive(Parser)]
@@ -91,25 +92,42 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     } else {
         "aggswitch=info"
     };
-    start_logging(cli.log_format, level);
-    cli.command.run().unwrap_or_else(|error| {
+    // Only the switch must not wait for its log, and `lab` and `demo` cannot have a thread yet.
+    let is_switch = matches!(cli.command, Command::Run(_));
+    let scribe = is_switch.then(|| Scribe::new(io::stderr()).ok()).flatten();
+    let errors = {
+        let scribe = scribe.clone();
+        move || match &scribe {
+            Some(scribe) => Box::new(scribe.clone()) as Box<dyn Write>,
+            None => Box::new(io::stderr()),
+        }
+    };
+    start_logging(cli.log_format, level, errors.clone());
+    let status = cli.command.run().unwrap_or_else(|error| {
         // `aggswitch inspect FILE | head` is not a failure.
-        let kind = error.downcast_ref::<std::io::Error>().map(|e| e.kind());
+        let kind = error.downcast_ref::<io::Error>().map(|e| e.kind());
         if kind == Some(ErrorKind::BrokenPipe) {
             return 0;
         }
-        eprintln!("aggswitch: {error:#}");
+        let _ = errors().write_all(format!("aggswitch: {error:#}\n").as_bytes());
         1
-    })
+    });
+    scribe.inspect(Scribe::finish);
+    status
 }
 
-fn start_logging(format: LogFormat, level: &str) {
+fn start_logging(
+    format: LogFormat,
+    level: &str,
+    out: impl Fn() -> Box<dyn Write> + Send + Sync + 'static,
+) {
     let filter = EnvFilter::try_from_env("AGGSWITCH_LOG").unwrap_or_else(|_| level.into());
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr);
+        .with_ansi(io::stderr().is_terminal())
+        .log_internal_errors(false)
+        .with_writer(out);
     // An embedding program may have set its own subscriber already.
     let _ = match format {
         LogFormat::Text => logs.finish().with(RateLimit::default()).try_init(),

@@ -15,7 +15,7 @@ pub struct Remote {
     switch: String,
     /// Read the token from this file, and not from AGGSWITCH_TOKEN
     #[arg(long, value_name = "FILE", env = "AGGSWITCH_TOKEN_FILE")]
-    token_file: Option<PathBuf>,
+    pub token_file: Option<PathBuf>,
 }
 
 impl Remote {

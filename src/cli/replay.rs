@@ -1,11 +1,10 @@
 //! `aggswitch replay`: runs a capture through the pipeline, offline.
 
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
 use crate::capture::{Frame, Reader, Writer, as_packet};
 use crate::config::Config;
@@ -45,18 +44,12 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         ignore_icrc,
         json,
     } = &args;
-    for (path, role) in [
-        (Some(input), "input"),
-        (Some(config), "config"),
-        (expect.as_ref(), "expected capture"),
-    ] {
-        if let (Some(path), Some(output)) = (path, output) {
-            ensure!(
-                !is_same_file(path, output),
-                "the output {output:?} would overwrite the {role}"
-            );
-        }
-    }
+    let inputs = [
+        (Some(&**input), "input"),
+        (Some(&**config), "config"),
+        (expect.as_deref(), "expected capture"),
+    ];
+    let mut results = super::output::results(output.as_deref(), &inputs)?;
     let config = Config::load(config).with_context(|| format!("cannot use {config:?}"))?;
     let mut switch = Switch::new(config.settings);
     config.add_jobs(&mut switch).map_err(anyhow::Error::msg)?;
@@ -95,7 +88,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     writer
         .map_or(Ok(()), Writer::finish)
         .with_context(cannot_write)?;
-    print(switch.counters(), *json)?;
+    print(&mut results, switch.counters(), *json)?;
     end.with_context(|| format!("cannot read {input:?} past frame {frames}"))?;
 
     let Some(report) = comparison.map(Comparison::finish) else {
@@ -105,13 +98,8 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         true => serde_json::to_string(&report)?,
         false => report.to_string(),
     };
-    writeln!(std::io::stdout(), "{verdict}")?;
+    writeln!(results, "{verdict}")?;
     Ok(u8::from(!report.agrees()))
-}
-
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    identity(a).is_some_and(|a| Some(a) == identity(b))
 }
 
 /// Gives the switch one record, and hands `send` all that it sends in return.
@@ -141,8 +129,7 @@ fn feed(
     written
 }
 
-fn print(counters: &Counters, json: bool) -> anyhow::Result<()> {
-    let mut out = std::io::stdout().lock();
+fn print(out: &mut impl Write, counters: &Counters, json: bool) -> anyhow::Result<()> {
     if json {
         return Ok(writeln!(out, "{}", serde_json::to_string(counters)?)?);
     }

@@ -1,5 +1,6 @@
 //! `aggswitch run`: the switch.
 
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,8 +9,10 @@ use anyhow::{Context, bail, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::output;
 use crate::config::Config;
 use crate::control::{self, Secret};
+use crate::logging::Scribe;
 use crate::server::{Attachment, FaultRule, Recording, Server, ServerOptions};
 use crate::switch::DEFAULT_PORT;
 use crate::units::{parse_duration, parse_size};
@@ -166,12 +169,22 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     files.current = files.maximum;
     let _ = setrlimit(Resource::Nofile, files);
 
+    let token_file = std::env::var_os("AGGSWITCH_TOKEN_FILE").map(PathBuf::from);
+    let inputs = [
+        (args.config.as_deref(), "config"),
+        (args.token_file.as_deref(), "token"),
+        (token_file.as_deref(), "token"),
+    ];
+    let results = output::results(args.pcap.as_deref(), &inputs)?;
+
     control::runtime()?.block_on(async {
+        // Its jobs outlast the terminal that it was started from.
+        let _hangup = signal(SignalKind::hangup())?;
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let server = Server::start(args.options()?)?;
         server.set_faults(&args.fault, args.seed);
         let recording = args.pcap.as_deref().map(|path| server.record(path)).transpose()?;
-        announce(&server, args.json);
+        announce(&server, args.json, results)?;
         while !server.has_failed() {
             tokio::select! {
                 _ = terminate.recv() => break,
@@ -189,7 +202,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     })
 }
 
-fn announce(server: &Server, json: bool) {
+fn announce(server: &Server, json: bool, results: impl Write + Send + 'static) -> io::Result<()> {
     let data = &server.control().data;
     let (listen, frames) = (server.address(), data.frames.as_ref());
     if json {
@@ -202,11 +215,12 @@ fn announce(server: &Server, json: bool) {
             "mac": frames.map(|frames| frames.host.mac.to_string()),
             "mtu": frames.map(|frames| frames.mtu),
         });
-        println!("{ready}");
+        Scribe::new(results)?.write_all(format!("{ready}\n").as_bytes())?;
     } else if let Some(frames) = frames {
         let (ip, mac, port, mtu) = (frames.host.ip, frames.host.mac, &frames.name, frames.mtu);
         tracing::info!(%listen, %ip, %mac, %port, mtu, "serving RoCEv2 and UDP");
     } else {
         tracing::info!(%listen, "serving UDP");
     }
+    Ok(())
 }

@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::io;
-use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 
 use subtle::ConstantTimeEq;
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Status};
 
 use super::Control;
+use super::door::Connection;
 use crate::port::Explain;
 
 const TOKEN_ENTRY: &str = "aggswitch-token-bin";
@@ -73,52 +74,41 @@ impl fmt::Debug for Secret {
 
 /// What is known of who made a request.
 pub(super) struct Caller {
-    is_local: bool,
-    token: Option<Vec<u8>>,
+    pub connection: Arc<Connection>,
+    pub token: Option<Vec<u8>>,
 }
 
 impl Caller {
-    /// A caller at the `peer` end of a TCP connection.
-    pub fn new(
-        (peer, own): (Option<SocketAddr>, Option<SocketAddr>),
-        token: Option<Vec<u8>>,
-    ) -> Self {
-        // A host that calls one of its own addresses does so from that address.
-        let is_local = |peer: SocketAddr| {
-            peer.ip().is_loopback() || own.is_some_and(|own| own.ip() == peer.ip())
-        };
-        Self {
-            is_local: peer.is_some_and(is_local),
-            token,
-        }
-    }
-
     pub fn of<T>(request: &Request<T>) -> Self {
         let shown = request.metadata().get_bin(TOKEN_ENTRY);
-        let token = shown.map(|value| value.to_bytes().unwrap_or_default().into());
-        Self::new((request.remote_addr(), request.local_addr()), token)
+        Self {
+            connection: Arc::clone(request.extensions().get().expect("it came by the door")),
+            token: shown.map(|value| value.to_bytes().unwrap_or_default().into()),
+        }
     }
 }
 
 impl Control {
-    /// Refuses a request that does not show the switch's token, if it has one.
-    pub fn check_token<T>(&self, request: &Request<T>) -> Result<(), Status> {
+    /// Refuses a worker that does not show the switch's token, if it has one.
+    pub(super) fn check_worker(&self, caller: &Caller) -> Result<(), Status> {
         match self.options.token {
-            Some(_) => self.check_operator(&Caller::of(request)),
+            Some(_) => self.check_operator(caller),
             None => Ok(()),
         }
     }
 
     /// Refuses a caller who may not see status: one from another host, without the token.
     pub(super) fn check_observer(&self, caller: &Caller) -> Result<(), Status> {
-        match caller.is_local {
-            true => Ok(()),
-            false => self.check_operator(caller),
+        if !caller.connection.is_local() {
+            self.check_operator(caller)?;
         }
+        caller.connection.touch();
+        Ok(())
     }
 
-    /// Refuses a caller without the token or, if the switch has none, from another host.
+    /// Refuses a caller without the token or, if the switch has none, any but its own user and root.
     pub(super) fn check_operator(&self, caller: &Caller) -> Result<(), Status> {
+        let is_trusted = |user| [0, rustix::process::geteuid().as_raw()].contains(&user);
         match (&self.options.token, &caller.token) {
             (Some(token), Some(shown)) if token.matches(shown) => Ok(()),
             (Some(_), Some(_)) => Err(Status::unauthenticated(
@@ -127,10 +117,18 @@ impl Control {
             (Some(_), None) => Err(Status::unauthenticated(
                 "this switch needs its token: set AGGSWITCH_TOKEN",
             )),
-            (None, _) if caller.is_local => Ok(()),
+            (None, _) if caller.connection.user().is_some_and(is_trusted) => Ok(()),
             (None, _) => Err(Status::permission_denied(
-                "this switch has no token, so it is administered only from its own host",
+                "this switch has no token, so only its own user and root may do that, from its own host",
             )),
         }
+        .inspect(|()| caller.connection.touch())
+    }
+
+    /// The user to whom a job is kept if `caller` makes it with no secret: on a switch that only its
+    /// own host can reach, and that has no token to tell users apart by.
+    pub(super) fn owner(&self, caller: &Caller) -> Option<u32> {
+        let is_private = self.options.token.is_none() && self.options.listen.ip().is_loopback();
+        is_private.then(|| caller.connection.user())?
     }
 }

@@ -1,6 +1,5 @@
 //! The switch's end of a native worker's control stream, from its join to its leaving or death.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,13 +8,15 @@ use tokio::time::MissedTickBehavior;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::access::Caller;
+use super::door::Hold;
 use super::proto::switch_event::Event as Reply;
 use super::proto::worker_event::Event;
-use super::proto::{self, SwitchEvent, WorkerEvent, jobs_server::Jobs};
-use super::registry::{Events, MAX_EVENTS, Readiness, check_join};
+use super::proto::{self, Ended, SwitchEvent, WorkerEvent, jobs_server::Jobs};
+use super::registry::{Applicant, Events, MAX_EVENTS, Readiness, check_join};
 use super::{Control, HEARTBEAT};
 use crate::server::Engine;
-use crate::switch::native::{Path, RoceTarget};
+use crate::switch::native::{self, RoceTarget};
 use crate::switch::rdma_sender::QueuePair;
 use crate::switch::{JobId, WorkerId};
 use crate::text::printable;
@@ -36,8 +37,8 @@ impl Jobs for Service {
         &self,
         request: Request<Streaming<WorkerEvent>>,
     ) -> Result<Response<Self::JoinStream>, Status> {
-        self.0.check_token(&request)?;
-        let address = request.remote_addr().map(|address| address.ip());
+        let caller = Caller::of(&request);
+        self.0.check_worker(&caller)?;
         let mut stream = request.into_inner();
         let first = tokio::time::timeout(self.0.options.heartbeat_timeout, stream.message()).await;
         let Some(Event::Join(join)) = first.unwrap_or(Ok(None))?.and_then(|event| event.event)
@@ -47,7 +48,7 @@ impl Jobs for Service {
             ));
         };
         let (events, replies) = mpsc::channel(MAX_EVENTS);
-        let seat = Seat::take(Arc::clone(&self.0), join, address, events)?;
+        let seat = Seat::take(Arc::clone(&self.0), join, &caller, events)?;
         tokio::spawn(seat.attend(stream));
         Ok(Response::new(replies.into()))
     }
@@ -62,24 +63,29 @@ struct Seat {
     events: mpsc::WeakSender<Result<SwitchEvent, Status>>,
     /// Whether it speaks RoCE, once it has registered.
     roce: Option<bool>,
+    _hold: Hold,
 }
 
 impl Seat {
     fn take(
         control: Arc<Control>,
         join: proto::Join,
-        address: Option<IpAddr>,
+        caller: &Caller,
         events: Events,
     ) -> Result<Self, Status> {
         check_join(&join.job, join.rank.into(), join.workers.into())
             .map_err(Status::invalid_argument)?;
         let (workers, weak) = (join.workers as usize, events.downgrade());
-        let cookie_secret =
-            getrandom::u64().map_err(|error| Status::internal(error.to_string()))?;
-        let (id, key, is_new) = {
+        let applicant = Applicant {
+            address: caller.connection.peer.ip().to_owned().into(),
+            user: control.owner(caller),
+            join,
+            events,
+        };
+        let (id, (key, cookie_secret), is_new) = {
             let mut registry = control.registry();
             let memory = control.reservation(workers, registry.free());
-            registry.admit(join, (address, events), memory)?
+            registry.admit(applicant, memory)?
         };
         for engine in control.data.engines.iter().filter(|_| is_new) {
             engine.send(move |engine| {
@@ -104,6 +110,9 @@ impl Seat {
                 partition_key: data.fabric.partition_key.into(),
             }),
             dscp: data.fabric.dscp.into(),
+            control_ip: caller.connection.own.ip().to_bits(),
+            control_port: caller.connection.own.port().into(),
+            pass: native::pass(cookie_secret, id.rank),
         };
         let seat = Self {
             control,
@@ -111,6 +120,7 @@ impl Seat {
             key,
             events: weak,
             roce: None,
+            _hold: caller.connection.hold(),
         };
         seat.reply(Reply::Admitted(admitted));
         Ok(seat)
@@ -150,6 +160,10 @@ impl Seat {
                     if silence > patience {
                         break format!("sent no heartbeat for {patience:?}: it is stopped, or cut off from the switch");
                     }
+                    let missed = self.control.registry().missed_failure(self.id.job);
+                    if let Some(ended) = missed {
+                        return self.control.end_job(self.id.job, ended);
+                    }
                     if self.beat() { continue } else { break GONE.into() }
                 }
             };
@@ -171,10 +185,17 @@ impl Seat {
                 Some(Some(Event::Leave(leave))) => {
                     return self.control.leave(self.id, leave.collectives);
                 }
-                Some(Some(Event::Fail(reason))) => Err(format!(
-                    "failed: {}",
-                    printable(&reason[..reason.floor_char_boundary(MAX_REASON)])
-                )),
+                Some(Some(Event::Fail(reason))) => Err(format!("failed: {}", kept(&reason))),
+                Some(Some(Event::Relay(mut ended))) => {
+                    ended.reason = kept(&ended.reason);
+                    return self.control.fail_job(self.id.job, ended);
+                }
+                Some(Some(Event::Blocked(reason))) => {
+                    if let Some(member) = self.control.registry().member(self.id) {
+                        member.blocked = (!reason.is_empty()).then(|| kept(&reason));
+                    }
+                    Ok(())
+                }
                 Some(Some(Event::Heartbeat(_)) | None) => Ok(()),
                 Some(Some(Event::Join(_) | Event::Register(_))) => Err("joined twice".into()),
                 None => Err(GONE.into()),
@@ -185,7 +206,7 @@ impl Seat {
         };
         let WorkerId { job, rank } = self.id;
         self.control
-            .end_job(job, Some(rank), &format!("rank {rank} {fate}"));
+            .fail_job(job, Ended::by(Some(rank), format!("rank {rank} {fate}")));
     }
 
     fn heartbeat(&self) -> proto::Heartbeat {
@@ -262,9 +283,11 @@ impl Seat {
             let start = move |_, engine: &mut Engine| engine.start_job(key, geometry);
             (geometry, control.data.ask_all(start))
         };
-        started
+        let started = started
             .await
             .ok_or("found that a data thread of the switch has stopped")?;
+        (started.into_iter().collect::<Result<(), _>>())
+            .map_err(|why| format!("found that the switch cannot start the job: {why}"))?;
         if let Some(job) = control.registry().job(id) {
             job.tell(&Reply::Start(proto::Start {
                 message_size: geometry.message_size as u32,
@@ -274,6 +297,11 @@ impl Seat {
         }
         Ok(())
     }
+}
+
+/// As much of a worker's words as is kept, made safe to print.
+fn kept(reason: &str) -> String {
+    printable(&reason[..reason.floor_char_boundary(MAX_REASON)])
 }
 
 fn roce_target(target: &proto::RoceTarget) -> Option<RoceTarget> {
@@ -297,13 +325,18 @@ fn settle(engine: &mut Engine, key: Key, rank: Rank, batches: bool) -> Result<()
         return Ok(());
     };
     job.set_batches(rank, batches);
-    match job
-        .path(rank)
-        .ok_or("was ready before it confirmed its address")?
-    {
-        Path::Socket(peer) => (engine.port.connect(peer))
-            .map_err(|error| format!("got no socket from the switch: {error}")),
-        _ => Ok(()),
+    job.path(rank)
+        .ok_or("was ready before it confirmed its address")?;
+    (engine.connect(key, rank)).map_err(|error| format!("got no socket from the switch: {error}"))
+}
+
+impl Ended {
+    pub(crate) fn by(culprit: Option<Rank>, reason: impl Into<String>) -> Self {
+        Self {
+            rank: culprit.map(u32::from),
+            reason: reason.into(),
+            mismatch: Vec::new(),
+        }
     }
 }
 
@@ -329,31 +362,30 @@ impl Control {
         );
         drop(registry);
         if !started {
-            self.end_job(
-                id,
-                Some(rank),
-                &format!("rank {rank} left before the job started"),
-            );
+            let reason = format!("rank {rank} left before the job started");
+            self.fail_job(id, Ended::by(Some(rank), reason));
         } else if is_over {
-            self.end_job(id, None, "every rank has left");
+            self.end_job(id, Ended::by(None, "every rank has left"));
         }
     }
 
+    /// Ends a job, and remembers that it failed.
+    fn fail_job(&self, id: JobId, ended: Ended) {
+        if let Some(job) = self.registry().note_failure(id, &ended) {
+            tracing::warn!(id, name = ?job.name, reason = ended.reason, "job failed");
+        }
+        self.end_job(id, ended);
+    }
+
     /// Tells a native job's ranks why it is over, closes their streams and frees its memory.
-    pub(super) fn end_job(&self, id: JobId, culprit: Option<Rank>, reason: &str) {
+    pub(super) fn end_job(&self, id: JobId, ended: Ended) {
         let Some(job) = self.registry().release(id) else {
             return;
         };
-        if culprit.is_some() {
-            tracing::warn!(id, name = ?job.name, reason, "job failed");
-            self.registry().note_failure(&job, reason);
-        } else {
-            tracing::info!(id, name = ?job.name, reason, "job ended");
+        if ended.rank.is_none() {
+            tracing::info!(id, name = ?job.name, reason = ended.reason, "job ended");
         }
-        job.tell(&Reply::Ended(proto::Ended {
-            rank: culprit.map(u32::from),
-            reason: reason.into(),
-        }));
+        job.tell(&Reply::Ended(ended));
         for engine in &self.data.engines {
             engine.send(move |engine| engine.end_job(job.key));
         }

@@ -4,6 +4,8 @@ mod access;
 pub mod admin;
 pub mod client;
 mod discovery;
+mod door;
+mod failures;
 mod grant;
 mod join;
 pub mod registry;
@@ -14,17 +16,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::RoutesBuilder;
-use tonic::transport::server::{Connected, TcpConnectInfo};
 
 pub use self::access::Secret;
 use self::admin::snapshot::History;
+use self::door::Door;
 use self::proto::jobs_server::JobsServer;
 use self::registry::Registry;
-use crate::port::fork::Unshared;
 use crate::server::{DataPlane, ServerOptions};
 
 /// The messages of `proto/aggswitch.proto` and `proto/admin.proto`.
@@ -73,14 +73,6 @@ impl Control {
     }
 }
 
-impl Connected for Unshared<TcpStream> {
-    type ConnectInfo = TcpConnectInfo;
-
-    fn connect_info(&self) -> TcpConnectInfo {
-        TcpStream::connect_info(self)
-    }
-}
-
 /// A runtime for the calling thread alone.
 pub(crate) fn runtime() -> io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread()
@@ -96,54 +88,29 @@ pub(crate) fn spawn(
     stopped: oneshot::Receiver<()>,
 ) -> io::Result<JoinHandle<()>> {
     let runtime = runtime()?;
-    let adopt = |listener: std::net::TcpListener| {
-        listener.set_nonblocking(true)?;
-        // The standard library's backlog of 128 is short of a large job's ranks, which all come at once.
-        rustix::net::listen(&listener, 4096)?;
+    let adopt = |listener| {
         let _inside = runtime.enter();
-        TcpListener::from_std(listener).map(Unshared::new)
+        Door::new(listener)
     };
-    let listener = adopt(listener)?;
+    let door = adopt(listener)?;
     if let Some(metrics) = metrics.map(adopt).transpose()? {
         runtime.spawn(admin::metrics::serve(Arc::clone(&control), metrics));
     }
     runtime.spawn(admin::watch::watch(Arc::clone(&control)));
     let thread = std::thread::Builder::new().name("control".into());
-    thread.spawn(move || runtime.block_on(serve(control, listener, stopped)))
+    thread.spawn(move || runtime.block_on(serve(control, door, stopped)))
 }
 
-/// The next connection. Running out of descriptors is waited out.
-async fn accept(listener: &TcpListener) -> Unshared<TcpStream> {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                let _ = stream.set_nodelay(true);
-                return Unshared::new(stream);
-            }
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(HEARTBEAT).await;
-            }
-        }
-    }
-}
-
-async fn serve(
-    control: Arc<Control>,
-    listener: Unshared<TcpListener>,
-    stopped: oneshot::Receiver<()>,
-) {
+async fn serve(control: Arc<Control>, mut door: Door, stopped: oneshot::Receiver<()>) {
     let (connections, incoming) = mpsc::channel::<io::Result<_>>(256);
-    tokio::spawn(
-        async move { while connections.send(Ok(accept(&listener).await)).await.is_ok() {} },
-    );
+    tokio::spawn(async move { while connections.send(Ok(door.accept().await)).await.is_ok() {} });
 
     let jobs = JobsServer::new(join::Service(Arc::clone(&control)));
     let mut routes = RoutesBuilder::default();
     stock::add_services(&mut routes, &control);
     discovery::add_services(&mut routes, control.options.stock).await;
     let server = tonic::transport::Server::builder()
-        // A connection that holds no job is closed too, once its peer has gone.
+        // A capture or a stock call has no heartbeats.
         .http2_keepalive_interval(Some(HEARTBEAT_TIMEOUT + control.options.heartbeat_timeout))
         // Left unset, tonic lifts hyper's limit.
         .max_concurrent_streams(MAX_STREAMS)
@@ -151,14 +118,15 @@ async fn serve(
         .add_service(jobs.max_decoding_message_size(MAX_REQUEST))
         .add_service(admin::service(&control))
         .serve_with_incoming(ReceiverStream::new(incoming));
-    tokio::select! {
-        outcome = server => tracing::error!(?outcome, "the control plane stopped"),
-        _ = stopped => {}
-    }
+    let reason = tokio::select! {
+        _ = server => "the switch has failed: its control plane stopped",
+        () = control.data.ended.notified() => "the switch has failed: a data thread stopped",
+        _ = stopped => "the switch was shut down",
+    };
 
     let jobs: Vec<_> = control.registry().jobs().map(|job| job.id).collect();
     for &job in &jobs {
-        control.end_job(job, None, "the switch was shut down");
+        control.end_job(job, proto::Ended::by(None, reason));
     }
     if !jobs.is_empty() {
         // Long enough for the reason to be written; without it workers only see the stream close.

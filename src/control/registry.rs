@@ -1,6 +1,6 @@
 //! Who is in which native job, and the memory budget that all jobs share.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Instant;
 
@@ -8,8 +8,9 @@ use tokio::sync::mpsc;
 use tonic::Status;
 
 use super::Secret;
+use super::failures::{Failure, Failures};
 use super::proto::switch_event::Event;
-use super::proto::{Join, SwitchEvent};
+use super::proto::{Ended, Join, SwitchEvent};
 use crate::switch::{JobId, WorkerId};
 use crate::wire::Rank;
 use crate::wire::native::{Key, MAX_WORKERS};
@@ -19,21 +20,18 @@ pub const MAX_JOBS: usize = 256;
 /// The longest name of a job, in bytes.
 pub const MAX_NAME: usize = 256;
 
-/// How many failed jobs are remembered.
-const FAILURES: usize = 8;
-
 /// A worker's control stream.
 pub(super) type Events = mpsc::Sender<Result<SwitchEvent, Status>>;
 /// Room for all that a worker is ever told but heartbeats, which are sent only into an empty queue.
 pub(super) const MAX_EVENTS: usize = MAX_WORKERS + 8;
 
-/// A native job that an error ended.
-#[derive(Debug)]
-pub(super) struct Failure {
-    pub id: JobId,
-    pub name: String,
-    pub at: Instant,
-    pub reason: String,
+/// A worker that asks to join.
+pub(super) struct Applicant {
+    pub join: Join,
+    pub address: IpAddr,
+    /// Its user, if that is what keeps others out of its job.
+    pub user: Option<u32>,
+    pub events: Events,
 }
 
 /// What a rank's handshake found.
@@ -53,7 +51,9 @@ pub struct Readiness {
 #[derive(Debug)]
 pub struct Member {
     /// Where its control stream comes from.
-    pub address: Option<IpAddr>,
+    pub address: IpAddr,
+    /// Why its packets do not pass, as it sees it, while they do not.
+    pub blocked: Option<String>,
     /// When it joined.
     pub joined: Instant,
     /// What its handshake found, once it has finished.
@@ -87,7 +87,9 @@ pub struct Job {
     pub(super) key: Key,
     /// The fewest collectives after which a rank has left.
     pub(super) left_after: u64,
-    secret: Option<Secret>,
+    cookie_secret: u64,
+    pub(super) launch: String,
+    pub(super) lock: Lock,
     stripe: String,
 }
 
@@ -123,20 +125,32 @@ impl Job {
             .filter(|member| !member.has_left())
     }
 
-    fn check_secret(&self, join: &Join) -> Result<(), Status> {
-        let name = &self.name;
-        match &self.secret {
-            Some(secret) if !secret.matches(&join.secret) => {
-                Err(Status::permission_denied(format!(
-                    "job {name:?} has a secret, and this is not it: check AGGSWITCH_JOB_SECRET"
-                )))
-            }
+    /// Whether a rank of the job `name` of `launch` could be one of this job's.
+    pub(super) fn is_called(&self, name: &str, launch: &str) -> bool {
+        self.name == name && (self.launch == launch || self.launch.is_empty() || launch.is_empty())
+    }
+}
+
+/// What keeps strangers out of a job.
+#[derive(Clone, Debug)]
+pub(super) struct Lock {
+    secret: Option<Secret>,
+    user: Option<u32>,
+}
+
+impl Lock {
+    pub fn check(&self, name: &str, shown: &Self) -> Result<(), Status> {
+        let refusal = match (&self.secret, &shown.secret) {
+            (Some(secret), Some(shown)) if secret.matches(shown.expose()) => return Ok(()),
+            (Some(_), _) => "has a secret, and this is not it: check AGGSWITCH_JOB_SECRET",
             // Or a stranger could create the job first, and be in it.
-            None if !join.secret.is_empty() => Err(Status::permission_denied(format!(
-                "job {name:?} was created with no secret, and this rank has one"
-            ))),
-            _ => Ok(()),
-        }
+            (None, Some(_)) => "was created with no secret, and this rank has one",
+            (None, None) if self.user == shown.user => return Ok(()),
+            (None, None) => {
+                "is another user's: to share a job, give all its ranks one AGGSWITCH_JOB_SECRET"
+            }
+        };
+        Err(Status::permission_denied(format!("job {name:?} {refusal}")))
     }
 }
 
@@ -148,7 +162,7 @@ pub struct Registry {
     reserved: BTreeMap<JobId, (u64, Instant)>,
     last_id: JobId,
     jobs: BTreeMap<JobId, Job>,
-    failures: VecDeque<Failure>,
+    failures: Failures,
 }
 
 impl Registry {
@@ -158,7 +172,7 @@ impl Registry {
             reserved: BTreeMap::new(),
             last_id: 0,
             jobs: BTreeMap::new(),
-            failures: VecDeque::new(),
+            failures: Failures::default(),
         }
     }
 
@@ -186,19 +200,23 @@ impl Registry {
     }
 
     pub(super) fn failures(&self) -> impl Iterator<Item = &Failure> {
-        self.failures.iter()
+        self.failures.latest()
     }
 
-    pub(super) fn note_failure(&mut self, job: &Job, reason: &str) {
-        if self.failures.len() == FAILURES {
-            self.failures.pop_front();
-        }
-        self.failures.push_back(Failure {
-            id: job.id,
-            name: job.name.clone(),
-            at: Instant::now(),
-            reason: reason.into(),
-        });
+    pub(super) fn note_failure(&mut self, id: JobId, ended: &Ended) -> Option<&Job> {
+        let job = self.jobs.get(&id)?;
+        self.failures.note(job, ended);
+        Some(job)
+    }
+
+    /// Who ended the job that this one's ranks were meant for, and how, once that is clear.
+    pub(super) fn missed_failure(&mut self, id: JobId) -> Option<Ended> {
+        let formed = self.created(id)?;
+        self.failures.missed_by(self.jobs.get(&id)?, formed)
+    }
+
+    pub(super) fn member(&mut self, id: WorkerId) -> Option<&mut Member> {
+        self.job(id.job)?.members[usize::from(id.rank)].as_mut()
     }
 
     /// The bytes that no job has been promised.
@@ -243,13 +261,23 @@ impl Registry {
         self.jobs.remove(&id)
     }
 
-    /// Seats a worker, and says whether that made a new job, for which `memory` was set aside.
+    /// Seats a worker. Gives the job's key and cookie secret, and whether the job is new, in which
+    /// case `memory` was set aside for it.
     pub(super) fn admit(
         &mut self,
-        join: Join,
-        (address, events): (Option<IpAddr>, Events),
+        applicant: Applicant,
         memory: u64,
-    ) -> Result<(WorkerId, Key, bool), Status> {
+    ) -> Result<(WorkerId, (Key, u64), bool), Status> {
+        let Applicant {
+            join,
+            address,
+            user,
+            events,
+        } = applicant;
+        let lock = Lock {
+            secret: Secret::new(&join.secret),
+            user,
+        };
         let Join {
             job: name,
             rank,
@@ -258,18 +286,19 @@ impl Registry {
         } = &join;
         // A job that has started gives up its name rank by rank, as they leave.
         let mut forming = None;
-        for job in self.jobs.values().filter(|job| job.name == *name) {
+        for job in self
+            .jobs
+            .values()
+            .filter(|job| job.is_called(name, &join.launch))
+        {
             if job.started && job.holder(*rank).is_none() {
                 continue;
             }
-            job.check_secret(&join)?;
+            job.lock.check(name, &lock)?;
             if let Some(holder) = job.holder(*rank) {
-                let from = holder
-                    .address
-                    .map(|ip| format!(", from {ip}"))
-                    .unwrap_or_default();
+                let from = holder.address;
                 return Err(Status::already_exists(format!(
-                    "rank {rank} of job {name:?} has joined already{from}"
+                    "rank {rank} of job {name:?} has joined already, from {from}"
                 )));
             }
             if job.members.len() != *workers as usize {
@@ -287,7 +316,8 @@ impl Registry {
             forming = Some(job.id);
         }
 
-        let key = Key(getrandom::u64().map_err(|error| Status::internal(error.to_string()))?);
+        let random = || getrandom::u64().map_err(|error| Status::internal(error.to_string()));
+        let (key, cookie_secret) = (Key(random()?), random()?);
         let id = forming.map_or_else(|| self.reserve(memory), Ok)?;
         let job = self.jobs.entry(id).or_insert_with(|| Job {
             id,
@@ -296,17 +326,27 @@ impl Registry {
             members: (0..*workers).map(|_| None).collect(),
             key,
             left_after: u64::MAX,
-            secret: Secret::new(&join.secret),
+            cookie_secret,
+            launch: String::new(),
+            lock,
             stripe: join.stripe.clone(),
         });
+        if job.launch.is_empty() {
+            job.launch.clone_from(&join.launch);
+        }
         job.members[*rank as usize] = Some(Member {
             address,
+            blocked: None,
             joined: Instant::now(),
             ready: None,
             events: Some(events),
         });
         let rank = *rank as Rank;
-        Ok((WorkerId { job: id, rank }, job.key, forming.is_none()))
+        Ok((
+            WorkerId { job: id, rank },
+            (job.key, job.cookie_secret),
+            forming.is_none(),
+        ))
     }
 }
 

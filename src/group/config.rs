@@ -6,16 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Error;
+use super::launch::{self, LAUNCHERS, Variables};
 use crate::control::Secret;
-
-/// The variables in which torchrun, Open MPI, MPICH and Slurm give a rank and the job's size. The
-/// first pair that is set counts, since the inner launcher comes first.
-const LAUNCHERS: [[&str; 2]; 4] = [
-    ["RANK", "WORLD_SIZE"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
-    ["PMI_RANK", "PMI_SIZE"],
-    ["SLURM_PROCID", "SLURM_NTASKS"],
-];
 
 /// How a rank's messages travel. The ranks of one job may differ in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -70,8 +62,11 @@ pub struct Config {
     /// The switches, between commas, each `HOST[:PORT][=WEIGHT]`. Large collectives are striped over
     /// them by weight. Every rank must give them in one order.
     pub switches: String,
-    /// The job's name.
+    /// The job's name. [`from_env`](Self::from_env) leaves it empty, which a join refuses, if
+    /// nothing identifies the launch.
     pub job: String,
+    /// What the launcher calls this launch. Ranks of two launches never share a job of any name.
+    pub(super) launch: String,
     /// This worker's rank, from 0.
     pub rank: usize,
     /// How many workers the job has.
@@ -107,6 +102,7 @@ impl Config {
         Self {
             switches: switches.to_string(),
             job: job.into(),
+            launch: String::new(),
             rank,
             workers,
             transport: Transport::default(),
@@ -127,16 +123,37 @@ impl Config {
 
     /// As [`from_env`](Self::from_env), but a rank or size that is given needs no launcher.
     pub fn from_env_or(rank: Option<usize>, workers: Option<usize>) -> Result<Self, Error> {
-        Self::from_variables(rank, workers, |name| {
-            let value = std::env::var_os(name)?;
-            Some(value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
-        })
+        Self::from_variables(rank, workers, &variable)?.identified(&variable)
+    }
+
+    /// As [`from_env`](Self::from_env), for ranks that have agreed on a name that no other job has,
+    /// and so need nothing of a launcher.
+    pub fn from_env_as(job: impl Into<String>, rank: usize, workers: usize) -> Result<Self, Error> {
+        let mut config = Self::from_variables(Some(rank), Some(workers), &variable)?;
+        config.job = job.into();
+        config.launch.clone_from(&config.job);
+        Ok(config)
+    }
+
+    /// Finds the launch, and names the job after it unless it has a name.
+    fn identified(mut self, get: Variables<'_>) -> Result<Self, Error> {
+        let found = match self.workers {
+            1 => Some(("single", launch::random_id()?)),
+            _ => launch::identify(get, self.rank, self.workers)?,
+        };
+        if let Some((launcher, id)) = found {
+            if self.job.is_empty() {
+                self.job = format!("{launcher}-{:08x}", crc32fast::hash(id.as_bytes()));
+            }
+            self.launch = id;
+        }
+        Ok(self)
     }
 
     fn from_variables(
         rank: Option<usize>,
         workers: Option<usize>,
-        get: impl Fn(&str) -> Option<String>,
+        get: Variables<'_>,
     ) -> Result<Self, Error> {
         fn parse<T, E: fmt::Display>(
             name: &str,
@@ -150,47 +167,33 @@ impl Config {
         }
 
         let is_set = |names: &[&str; 2]| names.iter().all(|name| get(name).is_some());
-        let names = LAUNCHERS.into_iter().find(is_set).unwrap_or(LAUNCHERS[0]);
+        let places = LAUNCHERS.map(|launcher| launcher.place);
+        let names = places.into_iter().find(is_set).unwrap_or(places[0]);
         let number = |given: Option<usize>, name| {
             match given {
             Some(number) => Ok(number),
-            None => parse(name, &get, str::parse)?.ok_or_else(|| {
+            None => parse(name, get, str::parse)?.ok_or_else(|| {
                 Error::Invalid(format!("{name} is not set: give the rank and the job's size, or start under torchrun, mpirun or srun"))
             }),
         }
         };
-        // Each launch gets a name of its own, so that two can share a switch.
-        let launch = |parts: &[&str]| {
-            Some(
-                parts
-                    .iter()
-                    .map(|name| get(name))
-                    .collect::<Option<Vec<_>>>()?
-                    .join(":"),
-            )
-        };
-        let job = get("AGGSWITCH_JOB")
-            .or_else(|| launch(&["MASTER_ADDR", "MASTER_PORT"]))
-            .or_else(|| launch(&["PMIX_NAMESPACE"]))
-            .or_else(|| launch(&["SLURM_JOB_ID", "SLURM_STEP_ID"]));
-
         let mut config = Self::new(
             get("AGGSWITCH").unwrap_or("127.0.0.1".into()),
-            job.unwrap_or("default".into()),
+            get("AGGSWITCH_JOB").unwrap_or_default(),
             number(rank, names[0])?,
             number(workers, names[1])?,
         );
-        config.transport = parse("AGGSWITCH_TRANSPORT", &get, str::parse)?.unwrap_or_default();
+        config.transport = parse("AGGSWITCH_TRANSPORT", get, str::parse)?.unwrap_or_default();
         config.device = get("AGGSWITCH_DEVICE");
         config.token = match get("AGGSWITCH_TOKEN_FILE") {
             Some(file) => Secret::token(Some(file.as_ref()))?,
             None => get("AGGSWITCH_TOKEN").and_then(Secret::new),
         };
         config.secret = get("AGGSWITCH_JOB_SECRET").and_then(Secret::new);
-        config.timeout = parse("AGGSWITCH_TIMEOUT", &get, crate::units::parse_duration)?
+        config.timeout = parse("AGGSWITCH_TIMEOUT", get, crate::units::parse_duration)?
             .unwrap_or(config.timeout);
-        config.rate_limit = parse("AGGSWITCH_RATE_LIMIT", &get, crate::units::parse_rate)?;
-        config.source_port = parse("AGGSWITCH_SOURCE_PORT", &get, str::parse)?;
+        config.rate_limit = parse("AGGSWITCH_RATE_LIMIT", get, crate::units::parse_rate)?;
+        config.source_port = parse("AGGSWITCH_SOURCE_PORT", get, str::parse)?;
         Ok(config)
     }
 
@@ -217,6 +220,11 @@ impl Config {
     }
 }
 
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?;
+    Some(value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
 /// The most switches that one job is striped over.
 pub const MAX_SWITCHES: usize = 256;
 
@@ -231,12 +239,12 @@ mod tests {
                 .find(|(key, _)| *key == name)
                 .map(|(_, value)| value.to_string())
         };
-        Config::from_variables(None, None, get)
+        Config::from_variables(None, None, &get)?.identified(&get)
     }
 
     #[test]
     fn every_launcher_gives_rank_and_size_and_the_inner_one_counts() {
-        for [rank, size] in LAUNCHERS {
+        for [rank, size] in LAUNCHERS[..4].iter().map(|launcher| launcher.place) {
             let config = config(&[
                 (rank, "2"),
                 (size, "5"),
@@ -246,6 +254,28 @@ mod tests {
             .unwrap();
             assert_eq!((config.rank, config.workers), (2, 5), "{rank}");
         }
+    }
+
+    #[test]
+    fn a_launch_is_its_launchers_and_not_an_exported_address() {
+        let step = |step, rank, size| {
+            let config = config(&[
+                ("MASTER_ADDR", "node0"),
+                ("MASTER_PORT", "29500"),
+                ("RANK", rank),
+                ("WORLD_SIZE", size),
+                ("SLURM_PROCID", rank),
+                ("SLURM_NTASKS", "2"),
+                ("SLURM_JOB_ID", "7"),
+                ("SLURM_STEP_ID", step),
+            ]);
+            config.unwrap().job
+        };
+        assert_eq!(step("0", "0", "2"), step("0", "1", "2"));
+        assert_ne!(step("0", "0", "2"), step("1", "0", "2"));
+        // Each task started ranks of its own.
+        assert_eq!(step("0", "0", "4"), "");
+        assert_ne!(step("0", "0", "1"), step("0", "0", "1"));
     }
 
     #[test]

@@ -23,8 +23,16 @@ use crate::worker::{Handshake, Identity, PathProperties, Worker};
 /// How long the data path may stay silent at a join, though the control plane answers.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// How long one of several places for UDP is tried, at first, before the next.
+const PLACE_TIMEOUT: Duration = Duration::from_millis(250);
+
 /// Joins every switch, and returns when all ranks have.
 pub(super) fn join(config: &Config) -> Result<(Session, Vec<Lane>), Error> {
+    if config.job.is_empty() {
+        return Err(Error::Invalid(
+            "nothing tells this launch from others, whose tensors it could be summed with: set AGGSWITCH_JOB on all its ranks to a name that no other launch has, or start them with torchrun, mpirun or srun".into(),
+        ));
+    }
     check_join(&config.job, config.rank as u64, config.workers as u64).map_err(Error::Invalid)?;
     let (names, weights): (Vec<_>, Vec<_>) = config.weighted_switches()?.into_iter().unzip();
     let addresses = names.into_iter().map(client::resolve);
@@ -38,7 +46,7 @@ pub(super) fn join(config: &Config) -> Result<(Session, Vec<Lane>), Error> {
     };
     match joining.lanes(&addresses, &weights) {
         Ok(lanes) => Ok((joining.session, lanes)),
-        Err(error) => Err(joining.session.fail(error)),
+        Err(error) => Err(joining.session.fate.fail(error)),
     }
 }
 
@@ -54,6 +62,7 @@ impl Joining<'_> {
         for switch in 0..addresses.len() {
             let join = proto::Join {
                 job: self.config.job.clone(),
+                launch: self.config.launch.clone(),
                 rank: rank as u32,
                 workers: workers as u32,
                 secret: self
@@ -76,6 +85,7 @@ impl Joining<'_> {
                 key: Key(admitted.key),
                 rank: rank as Rank,
                 workers,
+                pass: Some(admitted.pass),
             };
             let links = self.open(switch, address, &admitted, identity, count)?;
             count += links.len();
@@ -103,6 +113,8 @@ impl Joining<'_> {
                 worker: Worker::new(identity, geometry, self.config.rate_limit.map(share)),
                 link,
                 weight,
+                switch,
+                is_blocked: false,
             }));
         }
         Ok(lanes)
@@ -117,16 +129,22 @@ impl Joining<'_> {
         identity: Identity,
         before: usize,
     ) -> Result<Vec<Box<dyn Link>>, Error> {
-        let open = |thread| {
-            let source_port = self
-                .config
-                .source_port
-                .map(|first| first.wrapping_add((before + thread) as u16));
-            open_link(self.config, address, admitted, thread, source_port)
+        let threads = 0..admitted.udp_ports.len();
+        let source_port = |thread| {
+            (self.config.source_port).map(|first| first.wrapping_add((before + thread) as u16))
         };
-        let mut links: Vec<_> = (0..admitted.udp_ports.len())
-            .map(open)
-            .collect::<Result<_, _>>()?;
+        let mut links = Vec::new();
+        if self.config.transport != Transport::Udp {
+            for thread in threads.clone() {
+                links.push(open_roce(
+                    self.config,
+                    address,
+                    admitted,
+                    thread,
+                    source_port(thread),
+                )?);
+            }
+        }
         let targets = links
             .iter()
             .filter_map(|link| link.target())
@@ -134,7 +152,7 @@ impl Joining<'_> {
             .collect();
         self.session
             .send(switch, Event::Register(proto::Register { targets }));
-        if links.is_empty() || !matches!(self.reply(switch)?, Reply::Registered(_)) {
+        if threads.is_empty() || !matches!(self.reply(switch)?, Reply::Registered(_)) {
             return Err(out_of_turn(address));
         }
 
@@ -143,8 +161,33 @@ impl Joining<'_> {
             capacity: u32::MAX,
             batches: true,
         };
-        for link in &mut links {
-            let path = self.shake_hands(identity, link.as_mut(), address)?;
+        for thread in threads {
+            let (began, mut turn, mut opened_at) = (Instant::now(), 0, 0);
+            let places = udp_places(address, admitted, thread);
+            let path = loop {
+                if self.config.transport == Transport::Udp {
+                    // The last place gave no answer, and holds the source port.
+                    links.truncate(thread);
+                    let place = places[turn % places.len()];
+                    turn += 1;
+                    match SocketLink::udp(place, source_port(thread), admitted.dscp as u8) {
+                        Ok(link) => links.push(Box::new(link)),
+                        // It has no route, and another place may.
+                        Err(_) if turn - opened_at < places.len() => continue,
+                        Err(error) => return Err(error.into()),
+                    }
+                    opened_at = turn;
+                }
+                let patience = match links[thread].target().is_none() && places.len() > 1 {
+                    true => PLACE_TIMEOUT * turn as u32,
+                    false => HANDSHAKE_TIMEOUT,
+                };
+                let link = links[thread].as_mut();
+                if let Some(path) = self.shake_hands(identity, link, address, (began, patience))? {
+                    break path;
+                }
+            };
+            let link = &mut links[thread];
             link.set_batches(path.batches);
             ready.message_size = ready.message_size.min(path.message_size as u32);
             ready.capacity = ready.capacity.min(link.capacity(path.message_size) as u32);
@@ -154,12 +197,14 @@ impl Joining<'_> {
         Ok(links)
     }
 
+    /// Tries a link. `None` if nothing at all has come within `patience`.
     fn shake_hands(
         &self,
         identity: Identity,
         link: &mut dyn Link,
         switch: SocketAddrV4,
-    ) -> Result<PathProperties, Error> {
+        (first_try, patience): (Instant, Duration),
+    ) -> Result<Option<PathProperties>, Error> {
         let (mut handshake, began) = (Handshake::new(identity, link.sizes()), Instant::now());
         loop {
             self.check()?;
@@ -168,9 +213,9 @@ impl Joining<'_> {
             sent?;
             let any = link.receive(&mut |message| handshake.receive(message))?;
             if let Some(path) = handshake.outcome() {
-                return Ok(path);
+                return Ok(Some(path));
             }
-            if began.elapsed() > HANDSHAKE_TIMEOUT.min(self.config.timeout) {
+            if first_try.elapsed() > HANDSHAKE_TIMEOUT.min(self.config.timeout) {
                 let (rank, transport) = (identity.rank, self.config.transport);
                 let refusal = link
                     .refusal()
@@ -179,6 +224,9 @@ impl Joining<'_> {
                 return Err(Error::Switch(format!(
                     "nothing seen from rank {rank}: it joined the switch at {switch}, but no {transport} packet gets there and back{refusal}. Check the route, the firewall and the MTU, and for RoCE the GID and P_Key"
                 )));
+            }
+            if began.elapsed() > patience && !handshake.has_heard() {
+                return Ok(None);
             }
             if !any && let Some(descriptor) = link.prepare_to_wait()? {
                 let wait = handshake.deadline().saturating_sub(began.elapsed());
@@ -221,7 +269,41 @@ impl Joining<'_> {
     }
 }
 
-fn open_link(
+/// Where a thread of the switch that was reached at `called` may take UDP, the likeliest first.
+///
+/// The switch knows only its own addresses. Behind a published port, the one that was called stands
+/// for that of its control plane, and its UDP ports are probably published beside it.
+fn udp_places(
+    called: SocketAddrV4,
+    admitted: &proto::Admitted,
+    thread: usize,
+) -> Vec<SocketAddrV4> {
+    let (ip, port) = (
+        Ipv4Addr::from_bits(admitted.udp_ip),
+        admitted.udp_ports[thread] as u16,
+    );
+    let shifted = port.wrapping_add(called.port().wrapping_sub(admitted.control_port as u16));
+    let control = Ipv4Addr::from_bits(admitted.control_ip);
+    let published = [shifted, port].map(|port| SocketAddrV4::new(*called.ip(), port));
+    let own = SocketAddrV4::new(if ip.is_unspecified() { control } else { ip }, port);
+    let mut places = if called == SocketAddrV4::new(control, admitted.control_port as u16) {
+        vec![own]
+    } else if *own.ip() == control {
+        [&published[..], &[own]].concat()
+    } else {
+        [&[own], &published[..]].concat()
+    };
+    // Another host's loopback address is this one's.
+    places.retain(|place| called.ip().is_loopback() || !place.ip().is_loopback());
+    places.dedup();
+    if places.is_empty() {
+        published.into()
+    } else {
+        places
+    }
+}
+
+fn open_roce(
     config: &Config,
     control: SocketAddrV4,
     admitted: &proto::Admitted,
@@ -229,19 +311,6 @@ fn open_link(
     source_port: Option<u16>,
 ) -> Result<Box<dyn Link>, Error> {
     let dscp = admitted.dscp as u8;
-    if config.transport == Transport::Udp {
-        let ip = Some(Ipv4Addr::from_bits(admitted.udp_ip)).filter(|ip| !ip.is_unspecified());
-        let switch = SocketAddrV4::new(
-            ip.unwrap_or(*control.ip()),
-            admitted.udp_ports[thread] as u16,
-        );
-        return Ok(Box::new(SocketLink::udp(
-            switch,
-            ip.is_some(),
-            source_port,
-            dscp,
-        )?));
-    }
     let Some(roce) = &admitted.roce else {
         return Err(Error::Refused(format!(
             "the switch at {control} serves only UDP: RoCE needs it to run with --bridge or --iface"

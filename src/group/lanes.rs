@@ -8,6 +8,7 @@ use super::{Config, Error, Interrupt};
 use crate::collective::{Call, Collective};
 use crate::control::proto::Leave;
 use crate::control::proto::worker_event::Event;
+use crate::port::float::DefaultMode;
 use crate::port::link::Link;
 use crate::worker::{Stall, Stats, Tensor, Worker};
 
@@ -23,6 +24,10 @@ pub(super) struct Lane {
     pub worker: Worker,
     pub link: Box<dyn Link>,
     pub weight: u64,
+    /// The number of its switch.
+    pub switch: usize,
+    /// Whether that has been told that its packets do not pass.
+    pub is_blocked: bool,
 }
 
 /// All that a rank needs to run collectives. Dropping it leaves the job.
@@ -35,6 +40,8 @@ pub(super) struct Lanes {
     epoch: Instant,
     /// How many collectives have finished.
     finished: u64,
+    /// What stands for the calls that were refused since the last that ran.
+    pub owed: Vec<Call>,
 }
 
 impl Lanes {
@@ -48,11 +55,16 @@ impl Lanes {
             interrupt: config.interrupt.clone(),
             epoch: Instant::now(),
             finished: 0,
+            owed: Vec::new(),
         })
     }
 
     pub fn stats(&self) -> Stats {
-        self.lanes.iter().map(|lane| lane.worker.stats()).sum()
+        let stats = |lane: &Lane| Stats {
+            receive_errors: lane.link.receive_errors(),
+            ..lane.worker.stats()
+        };
+        self.lanes.iter().map(stats).sum()
     }
 
     pub fn run(&mut self, tensor: &mut Tensor<'_>) -> Result<(), Error> {
@@ -60,13 +72,23 @@ impl Lanes {
         for lane in &self.lanes {
             lane.worker.check(&call).map_err(Error::Invalid)?;
         }
+        let _mode = DefaultMode::enter();
+        for call in std::mem::take(&mut self.owed) {
+            let nothing = Tensor::new(
+                call,
+                0,
+                self.workers,
+                crate::worker::Buffers::InPlace(&mut []),
+            );
+            self.run(&mut nothing.expect("it moves no data"))?;
+        }
         let outcome = self
             .session
             .fate
             .check_collective(self.finished)
             .and_then(|()| self.drive(&call, tensor));
         self.finished += u64::from(outcome.is_ok());
-        outcome.map_err(|error| self.session.fail(error))
+        outcome.map_err(|error| self.session.fate.fail(error))
     }
 
     fn drive(&mut self, call: &Call, tensor: &mut Tensor<'_>) -> Result<(), Error> {
@@ -96,6 +118,7 @@ impl Lanes {
                 done &= lane.worker.is_done();
             }
             if done {
+                self.tell_blocks();
                 return Ok(());
             }
             if any {
@@ -110,6 +133,18 @@ impl Lanes {
             if now >= checked_at + CHECK_EVERY {
                 checked_at = now;
                 self.check(now)?;
+            }
+        }
+    }
+
+    /// Lets each switch's status say whether this rank's packets pass.
+    fn tell_blocks(&mut self) {
+        for lane in &mut self.lanes {
+            if lane.is_blocked != lane.worker.is_blocked() {
+                lane.is_blocked ^= true;
+                let trouble = lane.is_blocked.then(|| lane.trouble());
+                self.session
+                    .send(lane.switch, Event::Blocked(trouble.unwrap_or_default()));
             }
         }
     }
@@ -134,7 +169,8 @@ impl Lanes {
     }
 
     /// Gives the reason to stop waiting, if there is one.
-    fn check(&self, now: Duration) -> Result<(), Error> {
+    fn check(&mut self, now: Duration) -> Result<(), Error> {
+        self.tell_blocks();
         self.session.fate.check_collective(self.finished)?;
         if self
             .interrupt
@@ -142,6 +178,9 @@ impl Lanes {
             .is_some_and(|interrupt| interrupt.0())
         {
             return Err(Error::Interrupted);
+        }
+        if let Some(lane) = self.lanes.iter().find(|lane| lane.worker.is_cut_off()) {
+            return Err(Error::Switch(lane.trouble()));
         }
         let is_stalled = |lane: &&Lane| {
             !lane.worker.is_done() && now.saturating_sub(lane.worker.last_progress()) > self.timeout
@@ -162,6 +201,14 @@ impl Lanes {
 }
 
 impl Lane {
+    fn trouble(&self) -> String {
+        let refusal = self
+            .link
+            .refusal()
+            .map(|error| format!(" (sending said: {error})"));
+        format!("{}{}", self.worker.stall(), refusal.unwrap_or_default())
+    }
+
     /// Sends what is due and takes some of what has come. Says whether anything had.
     #[inline]
     fn turn(&mut self, now: Duration, tensor: &mut Tensor<'_>) -> Result<bool, Error> {
@@ -189,9 +236,8 @@ impl Lane {
 impl Drop for Lanes {
     fn drop(&mut self) {
         let collectives = self.finished;
-        match self.session.fate.check() {
-            Ok(()) => self.session.send_all(&Event::Leave(Leave { collectives })),
-            Err(error) => _ = self.session.fail(error),
+        if self.session.fate.check().is_ok() {
+            self.session.send_all(&Event::Leave(Leave { collectives }));
         }
     }
 }

@@ -5,6 +5,7 @@ mod config;
 mod error;
 mod join;
 mod lanes;
+pub(crate) mod launch;
 mod session;
 mod stock;
 
@@ -131,19 +132,15 @@ impl Group {
     /// Replaces `data` on the rank `root` with the reduction of all ranks' `data`.
     pub fn reduce<T: Element>(&mut self, data: &mut [T], op: Op, root: usize) -> Result<(), Error> {
         let call = self.reduction::<T>(Collective::Reduce, data.len(), op);
-        self.run(
-            self.rooted(call, root)?,
-            Buffers::InPlace(cast_slice_mut(data)),
-        )
+        let call = self.rooted(call, root)?;
+        self.run(call, Buffers::InPlace(cast_slice_mut(data)))
     }
 
     /// Replaces `data` on every rank with that of the rank `root`.
     pub fn broadcast<T: Element>(&mut self, data: &mut [T], root: usize) -> Result<(), Error> {
         let call = Call::new(Collective::Broadcast, T::TYPE, data.len() as u64);
-        self.run(
-            self.rooted(call, root)?,
-            Buffers::InPlace(cast_slice_mut(data)),
-        )
+        let call = self.rooted(call, root)?;
+        self.run(call, Buffers::InPlace(cast_slice_mut(data)))
     }
 
     /// Fills `output` with all ranks' `input`, in rank order.
@@ -185,8 +182,21 @@ impl Group {
     /// Runs any collective on bytes: for callers whose types are known only at run time.
     pub fn run(&mut self, call: Call, buffers: Buffers<'_>) -> Result<(), Error> {
         let tensor = Tensor::new(call, self.shared.rank, self.workers(), buffers);
-        let mut tensor = tensor.map_err(Error::Invalid)?;
-        self.lanes()?.run(&mut tensor)
+        let mut lanes = self.lanes()?;
+        let outcome = tensor
+            .map_err(Error::Invalid)
+            .and_then(|mut tensor| lanes.run(&mut tensor));
+        if let Err(Error::Invalid(_)) = outcome {
+            lanes.owed.push(Call::REFUSED);
+        }
+        outcome
+    }
+
+    /// Counts a call that its caller has refused, so that later ones do not pair with the wrong ones.
+    pub fn refuse(&mut self) {
+        if let Ok(mut lanes) = self.lanes() {
+            lanes.owed.push(Call::REFUSED);
+        }
     }
 
     /// Starts `work` on the group's own thread, after all that was started before, and returns at
@@ -227,6 +237,11 @@ impl Group {
             let outcome = work(group);
             // Work that `work` started belongs before the next in line.
             group.background = None;
+            match &outcome {
+                Ok(_) => {}
+                Err(Error::Invalid(_)) => group.lanes()?.owed.push(Call::ABANDONED),
+                Err(error) => _ = group.shared.fate.fail(error.clone()),
+            }
             outcome
         })
     }
@@ -270,12 +285,15 @@ impl Group {
         }
     }
 
-    fn rooted(&self, call: Call, root: usize) -> Result<Call, Error> {
+    fn rooted(&mut self, call: Call, root: usize) -> Result<Call, Error> {
         let workers = self.workers();
         let invalid =
             |_| Error::Invalid(format!("root {root} is not a rank of a job of {workers}"));
         Ok(Call {
-            root: root.try_into().map_err(invalid)?,
+            root: root
+                .try_into()
+                .map_err(invalid)
+                .inspect_err(|_| self.refuse())?,
             ..call
         })
     }

@@ -7,14 +7,18 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use tokio::sync::{mpsc as tokio_mpsc, oneshot};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::Error;
+use crate::collective::Disagreement;
 use crate::control::client::{self, Closed};
+use crate::control::proto::Ended;
 use crate::control::proto::switch_event::Event as Reply;
 use crate::control::proto::worker_event::Event;
 use crate::control::{self, Secret};
 use crate::text::printable;
 use crate::wire::Rank;
+use crate::wire::native::Mismatch;
 
 /// How long a rank that goes waits for the switches to take its last word.
 const PARTING: Duration = Duration::from_secs(2);
@@ -26,6 +30,8 @@ pub(super) struct Fate {
     /// The fewest collectives after which a rank has left.
     left_after: AtomicU64,
     details: Mutex<Details>,
+    /// What goes to each switch.
+    events: Vec<tokio_mpsc::UnboundedSender<Event>>,
 }
 
 #[derive(Debug, Default)]
@@ -40,10 +46,34 @@ impl Fate {
         self.details.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Ends the job for this rank, and gives the first reason that there was.
+    /// Ends the job for every rank, and gives the first reason that there was.
     pub fn fail(&self, error: Error) -> Error {
-        let first = self.details().error.get_or_insert(error).clone();
-        self.failed.store(true, Ordering::Release);
+        let event = match &error {
+            Error::Peer { rank, .. } => relay(Some(*rank), &error),
+            Error::Mismatch(disagreement) => Event::Relay(Ended {
+                rank: Some(disagreement.0[1].0.into()),
+                reason: error.to_string(),
+                mismatch: disagreement.encode().as_bytes().into(),
+            }),
+            _ => Event::Fail(error.to_string()),
+        };
+        self.end(error, &event)
+    }
+
+    /// Ends the job because a switch has, or has gone.
+    fn lose_switch(&self, reason: String) {
+        let error = Error::Switch(reason);
+        self.end(error.clone(), &relay(None, &error));
+    }
+
+    fn end(&self, error: Error, event: &Event) -> Error {
+        let mut details = self.details();
+        let first = details.error.get_or_insert(error).clone();
+        if !self.failed.swap(true, Ordering::AcqRel) {
+            for events in &self.events {
+                let _ = events.send(event.clone());
+            }
+        }
         first
     }
 
@@ -95,13 +125,17 @@ impl Fate {
             }
             Reply::Ended(ended) => {
                 let reason = printable(&ended.reason);
-                self.fail(match ended.rank {
-                    Some(rank) => Error::Peer {
-                        rank: rank as Rank,
-                        reason,
-                    },
-                    None => Error::Switch(reason),
-                });
+                let mismatch = Mismatch::ref_from_bytes(&ended.mismatch).ok();
+                match (mismatch.and_then(Disagreement::decode), ended.rank) {
+                    (Some(disagreement), _) => _ = self.fail(Error::Mismatch(disagreement)),
+                    (None, Some(rank)) => {
+                        _ = self.fail(Error::Peer {
+                            rank: rank as Rank,
+                            reason,
+                        })
+                    }
+                    (None, None) => self.lose_switch(reason),
+                }
             }
             reply => return Some(reply),
         }
@@ -109,41 +143,41 @@ impl Fate {
     }
 }
 
-/// One switch's stream.
-struct Stream {
-    events: tokio_mpsc::UnboundedSender<Event>,
-    replies: mpsc::Receiver<Reply>,
+fn relay(culprit: Option<Rank>, error: &Error) -> Event {
+    Event::Relay(Ended::by(culprit, error.to_string()))
 }
 
 pub(super) struct Session {
     pub fate: Arc<Fate>,
-    streams: Vec<Stream>,
+    replies: Vec<mpsc::Receiver<Reply>>,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Session {
     /// Starts to connect to `switches`. Any failure becomes the job's fate.
     pub fn open(switches: &[SocketAddrV4], token: Option<&Secret>) -> Result<Self, Error> {
+        let channels = switches.iter().map(|_| tokio_mpsc::unbounded_channel());
+        let (events, outgoing): (_, Vec<_>) = channels.unzip();
         let fate = Arc::new(Fate {
+            events,
             failed: AtomicBool::new(false),
             left_after: AtomicU64::new(u64::MAX),
             details: Mutex::default(),
         });
         let runtime = control::runtime()?;
         let (mut streams, mut tasks) = (Vec::new(), tokio::task::JoinSet::new());
-        for &address in switches {
-            let (events, outgoing) = tokio_mpsc::unbounded_channel();
+        for (&address, outgoing) in switches.iter().zip(outgoing) {
             let (incoming, replies) = mpsc::channel();
             let (fate, token) = (Arc::clone(&fate), token.cloned());
             let task = async move {
                 let note = |reply| _ = fate.note(reply).map(|reply| incoming.send(reply));
-                fate.fail(match client::hold(address, token, outgoing, note).await {
-                    Closed::Refused(reason) => Error::Refused(reason),
-                    Closed::Lost(reason) => Error::Switch(reason),
-                });
+                match client::hold(address, token, outgoing, note).await {
+                    Closed::Refused(reason) => _ = fate.fail(Error::Refused(reason)),
+                    Closed::Lost(reason) => fate.lose_switch(reason),
+                }
             };
             tasks.spawn_on(task, runtime.handle());
-            streams.push(Stream { events, replies });
+            streams.push(replies);
         }
         let (stop, stopped) = oneshot::channel::<()>();
         let thread = std::thread::Builder::new()
@@ -157,29 +191,22 @@ impl Session {
             })?;
         Ok(Self {
             fate,
-            streams,
+            replies: streams,
             running: Some((stop, thread)),
         })
     }
 
     pub fn send(&self, switch: usize, event: Event) {
-        let _ = self.streams[switch].events.send(event);
+        let _ = self.fate.events[switch].send(event);
     }
 
     pub fn send_all(&self, event: &Event) {
-        (0..self.streams.len()).for_each(|switch| self.send(switch, event.clone()));
+        (0..self.replies.len()).for_each(|switch| self.send(switch, event.clone()));
     }
 
     /// The next reply of a switch, if it comes within `wait`.
     pub fn reply(&self, switch: usize, wait: Duration) -> Option<Reply> {
-        self.streams[switch].replies.recv_timeout(wait).ok()
-    }
-
-    /// Ends the job for every rank, and gives the first reason that there was.
-    pub fn fail(&self, error: Error) -> Error {
-        let error = self.fate.fail(error);
-        self.send_all(&Event::Fail(error.to_string()));
-        error
+        self.replies[switch].recv_timeout(wait).ok()
     }
 }
 

@@ -140,6 +140,7 @@ impl StockGroup {
     /// After any error but [`Error::NotFinite`] the job is over.
     pub fn allreduce<'a>(&'a mut self, values: impl Into<Tensor<'a>>) -> Result<(), Error> {
         self.failure.clone().map_or(Ok(()), Err)?;
+        let _mode = crate::port::float::DefaultMode::enter();
         let mut sum = self.worker.begin(values.into());
         let can_wedge = self.config.transport == Transport::Verbs
             && self.layout.block_size() > self.layout.packet_size;
@@ -190,8 +191,9 @@ fn drive(
                     reason += ". On Soft-RoCE, loss wedges a queue pair unless the message size is the packet size";
                 }
                 reason.extend(
-                    link.refusal()
-                        .map(|error| format!(". Sending said: {error}")),
+                    link.refusal().map(|error| {
+                        format!(". The last error in sending or receiving was: {error}")
+                    }),
                 );
                 reason
             })?;

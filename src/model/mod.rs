@@ -8,22 +8,13 @@ mod native;
 mod search;
 mod stock;
 
-use std::cell::Cell;
 use std::time::Duration;
 
-use self::search::{Outcome, Verdict, check, describe};
-use crate::switch::{Switch, WorkerId};
+use self::search::{Outcome, Verdict, check};
+use crate::state::bytes_of;
+use crate::switch::{Switch, UNGUARDED, WorkerId};
 use crate::wire::{Host, Mac, Packet, Transmit};
 use crate::worker::stock::Layout;
-
-thread_local! {
-    static UNGUARDED: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Whether this thread's switches take a late copy for a new contribution, as the Tofino program does.
-pub(crate) fn is_unguarded() -> bool {
-    UNGUARDED.get()
-}
 
 /// A job: `tensors` sums, one after another, of `chunks` messages each.
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +64,7 @@ fn drive<'a>(mut switch: Switch, inputs: impl Iterator<Item = Packet<'a>>) -> Ou
         switch.flush(now, &mut out);
     }
     Outcome {
-        state: describe(&switch),
+        state: bytes_of(&switch),
         sent,
         ..Outcome::default()
     }

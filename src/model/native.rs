@@ -3,10 +3,11 @@
 use std::net::SocketAddrV4;
 use std::time::Duration;
 
-use super::search::{Model, Outcome, Packet, WRONG_SUM, describe};
+use super::search::{Model, Outcome, Packet, WRONG_SUM};
 use super::{Job, drive, host};
 use crate::DataType;
 use crate::collective::{Call, Collective};
+use crate::state::bytes_of;
 use crate::switch::native::Path;
 use crate::switch::{Settings, Switch};
 use crate::wire::native::{Geometry, Key, MIN_MESSAGE};
@@ -46,7 +47,7 @@ impl Model for Native {
         let job = switch.add_native_job(1, KEY, self.job.workers, 0);
         for rank in 0..self.job.workers {
             job.register(rank as Rank, None);
-            job.bind(rank as Rank, Path::Socket(socket(rank)));
+            job.bind(rank as Rank, Path::Socket(socket(rank).into()));
         }
         job.start(self.geometry()).unwrap();
         let datagrams = inputs
@@ -66,6 +67,7 @@ impl Model for Native {
             key: KEY,
             rank: rank as Rank,
             workers,
+            pass: None,
         };
         let mut worker = Worker::new(identity, self.geometry(), None);
         let (mut inputs, mut now, mut outcome) =
@@ -85,7 +87,7 @@ impl Model for Native {
                     outcome.sent.extend(packets);
                 });
                 let Some(input) = inputs.next() else {
-                    outcome.state = describe(&(now, index, &worker, &tensor));
+                    outcome.state = bytes_of(&(now, index, &worker, &tensor));
                     outcome.is_past_bound = worker.stats().probes > retries;
                     return outcome;
                 };

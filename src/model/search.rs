@@ -4,26 +4,15 @@
 //! again or never, which is every schedule of loss, duplication and reordering. So a state can do all
 //! that one with the same nodes and fewer packets can, and only the former is explored.
 //!
-//! A node is the real code, and its state is its `Debug` form. It runs once for each distinct state
+//! A node is the real code, and its state is all that it gives a hasher. It runs once for each distinct state
 //! and input; the search itself works on numbers.
 
 use std::collections::VecDeque;
-use std::fmt::Debug;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
 pub const WRONG_SUM: &str = "a rank got a wrong sum";
-/// Fields that only count, which no decision reads.
-const COUNTERS: [&str; 7] = [
-    "counters",
-    "traffic",
-    "stats",
-    "packets",
-    "messages",
-    "sequence_violations",
-    "repeats",
-];
 /// The timeouts, for each worker, within which a job must finish on a network that behaves.
 const RECOVERY_ROUNDS: usize = 16;
 
@@ -33,8 +22,8 @@ pub type Packet = (usize, Vec<u8>);
 /// A node after some inputs.
 #[derive(Default)]
 pub struct Outcome {
-    /// From [`describe`].
-    pub state: String,
+    /// From [`bytes_of`](crate::state::bytes_of).
+    pub state: Vec<u8>,
     /// What it sent on the last input.
     pub sent: Vec<Packet>,
     pub is_done: bool,
@@ -51,23 +40,6 @@ pub trait Model {
 
     /// A new worker, after `inputs`. `None` is its next timeout.
     fn worker(&self, rank: usize, inputs: &[Option<&Packet>]) -> Outcome;
-}
-
-/// The `Debug` form of `value`, without its counters.
-pub fn describe(value: &impl Debug) -> String {
-    let mut text = format!("{value:?}");
-    for field in COUNTERS.map(|name| format!(" {name}: ")) {
-        while let Some(start) = text.find(&field) {
-            let mut depth = 0;
-            let is_end = |byte| {
-                depth += i32::from(b"{[(".contains(&byte)) - i32::from(b"}])".contains(&byte));
-                depth < 0 || depth == 0 && byte == b','
-            };
-            let len = text[start..].bytes().position(is_end).expect("it ends");
-            text.replace_range(start..start + len, "");
-        }
-    }
-    text
 }
 
 #[derive(Debug)]
@@ -121,7 +93,7 @@ struct Table<'a, M> {
     packets: Vec<(usize, Packet)>,
     /// Each state of a node, with inputs that lead to it.
     states: Vec<(Vec<Input>, Outcome)>,
-    numbers: FxHashMap<(usize, String), usize>,
+    numbers: FxHashMap<(usize, (Vec<u8>, Option<String>)), usize>,
     steps: FxHashMap<(usize, Input), Step>,
 }
 
@@ -145,7 +117,7 @@ impl<M: Model> Table<'_, M> {
             })
         });
         let sent = sent.collect();
-        let state = format!("{} {:?}", std::mem::take(&mut outcome.state), outcome.error);
+        let state = (std::mem::take(&mut outcome.state), outcome.error.clone());
         let number = self.numbers.entry((node, state)).or_insert_with(|| {
             self.states.push((history, outcome));
             self.states.len() - 1

@@ -5,8 +5,9 @@
 
 use std::time::Duration;
 
-use super::search::{Model, Outcome, Packet, WRONG_SUM, describe};
+use super::search::{Model, Outcome, Packet, WRONG_SUM};
 use super::{Job, drive, host};
+use crate::state::bytes_of;
 use crate::switch::rdma_sender::QueuePair;
 use crate::switch::stock::{self, StockSpec, StockTransport};
 use crate::switch::{Fabric, Settings, Switch, WorkerId};
@@ -106,7 +107,7 @@ impl Model for Stock {
                     self.send(rank, &mut frames, request, &mut outcome.sent);
                 }
                 let Some(input) = inputs.next() else {
-                    outcome.state = describe(&(now, timeouts, &sum, &frames));
+                    outcome.state = bytes_of(&(now, timeouts, &sum, &frames));
                     outcome.is_past_bound = timeouts > self.job.retries;
                     return outcome;
                 };

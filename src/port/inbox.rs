@@ -7,8 +7,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use zerocopy::FromBytes;
 
+use super::Errors;
 use super::vnet::VnetHeader;
-use crate::wire::Packet;
+use crate::wire::{Packet, Peer};
 
 /// The most packets in one call.
 const DEPTH: usize = 64;
@@ -41,6 +42,7 @@ pub(super) struct Inbox {
     /// How many packets to ask for: one while they are super-frames, so that each is used while it
     /// is in the cache.
     depth: usize,
+    pub errors: Errors,
 }
 
 // SAFETY: its pointers lead only into its own heap buffers, and are set anew for each call.
@@ -57,19 +59,20 @@ impl Default for Inbox {
             slots,
             headers,
             depth: 1,
+            errors: Errors::default(),
         }
     }
 }
 
 impl Inbox {
-    /// Takes some of what waits at `socket`, without blocking. An error is one that the socket had
-    /// pending, and does not end it.
+    /// Takes some of what waits at `socket`, without blocking. An error is only counted: it is ICMP,
+    /// a link that went down, or a super-frame that an old kernel cannot deliver.
     #[inline]
     pub fn receive<'a>(
         &'a mut self,
         socket: BorrowedFd<'_>,
         delivery: Delivery,
-    ) -> io::Result<impl ExactSizeIterator<Item = Packet<'a>> + use<'a>> {
+    ) -> impl ExactSizeIterator<Item = Packet<'a>> + use<'a> {
         let aligned = self.bytes.as_ptr().align_offset(64);
         let bytes = &mut self.bytes[aligned..];
         let entries = self.headers.iter_mut().zip(&mut self.slots);
@@ -95,10 +98,13 @@ impl Inbox {
                 std::ptr::null_mut(),
             )
         };
-        let count = match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            count => count?,
-        };
+        let count = usize::try_from(count).unwrap_or_else(|_| {
+            let error = io::Error::last_os_error();
+            if error.kind() != io::ErrorKind::WouldBlock {
+                self.errors.note(1, error);
+            }
+            0
+        });
 
         // Asking for more than there is costs a second look, so the depth follows the backlog.
         if let Some(longest) = self.headers[..count]
@@ -114,7 +120,7 @@ impl Inbox {
             self.depth = backlog.min(STRIDE / (longest as usize + 1)).clamp(1, DEPTH);
         }
         let entries = self.headers[..count].iter().zip(&self.slots);
-        Ok(entries
+        entries
             .zip(bytes.chunks_mut(STRIDE))
             .map(move |((header, slot), buffer)| {
                 let buffer = &mut buffer[..HEADROOM + header.msg_len as usize];
@@ -122,7 +128,7 @@ impl Inbox {
                     Delivery::Datagrams => datagram(&header.msg_hdr, slot, buffer),
                     Delivery::Frames => frame(&header.msg_hdr, buffer),
                 }
-            }))
+            })
     }
 }
 
@@ -131,8 +137,14 @@ fn datagram<'a>(header: &libc::msghdr, slot: &Slot, buffer: &'a [u8]) -> Packet<
     let ip = Ipv4Addr::from_bits(u32::from_be(slot.name.sin_addr.s_addr));
     // SAFETY: `UDP_GRO` carries an int: udp(7).
     let segment_size = unsafe { control::<i32>(header, libc::SOL_UDP, libc::UDP_GRO) };
+    // SAFETY: `IP_PKTINFO` carries an `in_pktinfo`: ip(7).
+    let info = unsafe { control::<libc::in_pktinfo>(header, libc::IPPROTO_IP, libc::IP_PKTINFO) };
+    let peer = Peer {
+        address: SocketAddrV4::new(ip, u16::from_be(slot.name.sin_port)),
+        asked: Ipv4Addr::from_bits(info.map_or(0, |info| u32::from_be(info.ipi_spec_dst.s_addr))),
+    };
     Packet {
-        peer: Some(SocketAddrV4::new(ip, u16::from_be(slot.name.sin_port))),
+        peer: Some(peer),
         bytes: &buffer[HEADROOM..],
         segment_size: segment_size.map(|size| size as usize),
     }
@@ -162,8 +174,7 @@ fn frame<'a>(header: &libc::msghdr, buffer: &'a mut [u8]) -> Packet<'a> {
     }
 }
 
-/// The first control message of a header that the kernel has just filled, if it is of this kind.
-/// Our sockets ask for one kind each.
+/// The control message of this kind, in a header that the kernel has just filled.
 ///
 /// # Safety
 ///
@@ -173,10 +184,11 @@ unsafe fn control<T>(header: &libc::msghdr, level: i32, kind: i32) -> Option<T> 
     // SAFETY: the control buffer is aligned and alive, and `msg_controllen` says how much of it was
     // written. A message long enough for a `T` holds one, as the caller promises.
     unsafe {
-        let message = libc::CMSG_FIRSTHDR(header);
-        let first = message.as_ref()?;
-        let is_whole = first.cmsg_len as usize >= libc::CMSG_LEN(size_of::<T>() as u32) as usize;
-        (is_whole && (first.cmsg_level, first.cmsg_type) == (level, kind))
+        let mut message = libc::CMSG_FIRSTHDR(header);
+        while (message.as_ref()?.cmsg_level, (*message).cmsg_type) != (level, kind) {
+            message = libc::CMSG_NXTHDR(header, message);
+        }
+        ((*message).cmsg_len as usize >= libc::CMSG_LEN(size_of::<T>() as u32) as usize)
             .then(|| libc::CMSG_DATA(message).cast::<T>().read_unaligned())
     }
 }

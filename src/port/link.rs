@@ -50,13 +50,19 @@ pub trait Link: Send {
 
     /// The last reason that the host gave for not sending, to explain a failure with.
     fn refusal(&self) -> Option<&io::Error>;
+
+    /// How often the host has given an error in place of a packet.
+    fn receive_errors(&self) -> u64 {
+        0
+    }
 }
 
 /// A link over a socket.
 pub struct SocketLink {
     socket: Socket,
     kind: Kind,
-    connected: bool,
+    /// Whether the handshake is over.
+    is_settled: bool,
     mtu: usize,
     capacity: usize,
     inbox: Inbox,
@@ -75,20 +81,12 @@ enum Kind {
 }
 
 impl SocketLink {
-    /// A UDP link to `switch`, from `source_port` or any. Unless the switch `is_bound` to that
-    /// address, it may answer from another.
-    pub fn udp(
-        switch: SocketAddrV4,
-        is_bound: bool,
-        source_port: Option<u16>,
-        dscp: u8,
-    ) -> io::Result<Self> {
+    /// A UDP link to `switch`, from `source_port` or any.
+    pub fn udp(switch: SocketAddrV4, source_port: Option<u16>, dscp: u8) -> io::Result<Self> {
         let route = Interface::toward(*switch.ip())?;
         let (socket, capacity) = udp::open(dscp)?;
         socket.bind(&SocketAddrV4::new(route.source, source_port.unwrap_or(0)).into())?;
-        if is_bound {
-            socket.connect(&switch.into())?;
-        }
+        socket.connect(&switch.into())?;
         let kind = Kind::Udp {
             switch,
             batches: true,
@@ -137,9 +135,9 @@ impl SocketLink {
     fn new((socket, capacity): (Socket, usize), kind: Kind, mtu: u32) -> io::Result<Self> {
         socket.set_write_timeout(Some(SEND_TIMEOUT))?;
         let link = Self {
-            connected: socket.peer_addr().is_ok(),
             socket,
             kind,
+            is_settled: false,
             mtu: mtu as usize,
             capacity,
             inbox: Inbox::default(),
@@ -181,6 +179,7 @@ impl Link for SocketLink {
     }
 
     fn set_batches(&mut self, together: bool) {
+        self.is_settled = true;
         match &mut self.kind {
             Kind::Udp { batches, .. } => *batches = together,
             Kind::Roce { framing, .. } => framing.set_batches(together),
@@ -188,17 +187,20 @@ impl Link for SocketLink {
     }
 
     fn send(&mut self, messages: &[Outgoing<'_>]) -> io::Result<()> {
-        let mut emit =
-            |transmit: Transmit<'_, '_>| self.outbox.send(&self.socket, self.connected, transmit);
+        let mut emit = |transmit: Transmit<'_, '_>| self.outbox.send(&self.socket, None, transmit);
         match &mut self.kind {
             Kind::Udp { switch, batches } => {
                 Batch::pack(messages.iter().copied(), *batches, |batch| {
-                    emit(Transmit::Datagrams(*switch, batch));
+                    emit(Transmit::Datagrams((*switch).into(), batch));
                 })
             }
             Kind::Roce { framing, .. } => framing.wrap(messages, emit),
         }
         self.outbox.flush();
+        // The route has changed since the join. In the handshake, the burst must stay one.
+        if self.outbox.refusals.lacks_offload.take().is_some() && self.is_settled {
+            self.set_batches(false);
+        }
         Ok(())
     }
 
@@ -207,10 +209,7 @@ impl Link for SocketLink {
             Kind::Udp { .. } => Delivery::Datagrams,
             Kind::Roce { .. } => Delivery::Frames,
         };
-        // An error is a link that went down, or a super-frame that an old kernel cannot deliver.
-        let Ok(packets) = self.inbox.receive(self.socket.as_fd(), delivery) else {
-            return Ok(false);
-        };
+        let packets = self.inbox.receive(self.socket.as_fd(), delivery);
         let any = packets.len() > 0;
         for packet in packets {
             match &mut self.kind {
@@ -229,6 +228,10 @@ impl Link for SocketLink {
     }
 
     fn refusal(&self) -> Option<&io::Error> {
-        self.outbox.refusals.latest.as_ref()
+        self.outbox.refusals.errors.latest.as_ref()
+    }
+
+    fn receive_errors(&self) -> u64 {
+        self.inbox.errors.packets
     }
 }

@@ -1,8 +1,8 @@
 //! Sends super-frames straight from where their parts lie, and plain packets many to a call.
 
 use std::io::{self, IoSlice};
-use std::mem::zeroed;
-use std::net::SocketAddrV4;
+use std::mem::{MaybeUninit, zeroed};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -10,26 +10,78 @@ use arrayvec::ArrayVec;
 use socket2::Socket;
 use zerocopy::IntoBytes;
 
+use super::Errors;
 use super::splice::{Loan, Pipe};
 use super::vnet::VnetHeader;
-use crate::wire::{Batch, Transmit};
+use crate::wire::{Batch, Peer, Transmit};
 
 /// The most plain packets in one call.
 const DEPTH: usize = 64;
 
 /// What the kernel would not send. To the protocol it is loss.
-#[derive(Debug, Default)]
-pub struct Refusals {
-    /// How many packets.
-    pub packets: u64,
-    /// Why, the last time.
-    pub latest: Option<io::Error>,
+#[derive(Default)]
+pub(super) struct Refusals {
+    pub errors: Errors,
+    /// The latest socket whose error may have been for its segmentation offload.
+    pub lacks_offload: Option<RawFd>,
 }
 
 impl Refusals {
-    fn note(&mut self, packets: usize) {
-        self.packets += packets as u64;
-        self.latest = Some(io::Error::last_os_error());
+    #[cold]
+    fn note(&mut self, socket: RawFd, packets: usize) {
+        let error = io::Error::last_os_error();
+        // EIO is an IPsec route, or before Linux 6.11 a device that does no checksums. Older kernels
+        // give EINVAL even for a short datagram, if the segment size is over the MTU: `udp_send_skb`.
+        if let Some(libc::EIO | libc::EINVAL) = error.raw_os_error() {
+            self.lacks_offload = Some(socket);
+        }
+        self.errors.note(packets, error);
+    }
+}
+
+/// A control message, with the padding that the kernel expects behind it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Control<T>(libc::cmsghdr, T);
+
+impl<T> Control<T> {
+    fn new(level: i32, kind: i32, value: T) -> Self {
+        // SAFETY: zero is valid for a C structure of integers, and `CMSG_LEN` only adds.
+        let (mut header, len) = unsafe {
+            (
+                zeroed::<libc::cmsghdr>(),
+                libc::CMSG_LEN(size_of::<T>() as u32),
+            )
+        };
+        (header.cmsg_len, header.cmsg_level, header.cmsg_type) = (len as _, level, kind);
+        Self(header, value)
+    }
+}
+
+/// Where a socket that is not connected sends a datagram, and from which of its addresses.
+#[derive(Clone, Copy)]
+struct Name(libc::sockaddr_in, Control<libc::in_pktinfo>);
+
+impl Name {
+    fn new(peer: Peer, own: Ipv4Addr) -> Self {
+        let in_addr = |ip: Ipv4Addr| libc::in_addr {
+            s_addr: ip.to_bits().to_be(),
+        };
+        let address = libc::sockaddr_in {
+            sin_family: libc::AF_INET as _,
+            sin_port: peer.address.port().to_be(),
+            sin_addr: in_addr(*peer.address.ip()),
+            sin_zero: [0; 8],
+        };
+        let source = libc::in_pktinfo {
+            ipi_ifindex: 0,
+            ipi_spec_dst: in_addr(own),
+            ipi_addr: in_addr(Ipv4Addr::UNSPECIFIED),
+        };
+        Self(
+            address,
+            Control::new(libc::IPPROTO_IP, libc::IP_PKTINFO, source),
+        )
     }
 }
 
@@ -38,7 +90,7 @@ impl Refusals {
 pub(super) struct Outbox {
     socket: RawFd,
     bytes: Vec<u8>,
-    queued: ArrayVec<(Range<usize>, Option<libc::sockaddr_in>), DEPTH>,
+    queued: ArrayVec<(Range<usize>, Option<Name>), DEPTH>,
     /// Set where loans are honoured.
     pub pipe: Option<Pipe>,
     pub refusals: Refusals,
@@ -46,11 +98,16 @@ pub(super) struct Outbox {
 
 impl Outbox {
     /// Sends or queues `transmit`: frames on a packet socket, and datagrams on a UDP socket, which
-    /// may be `connected` to their destination.
+    /// is connected to their destination or else only `bound` to an address.
     #[inline]
-    pub fn send(&mut self, socket: &Socket, connected: bool, transmit: Transmit<'_, '_>) {
+    pub fn send(
+        &mut self,
+        socket: &Socket,
+        bound: Option<SocketAddrV4>,
+        transmit: Transmit<'_, '_>,
+    ) {
         let plain = VnetHeader::default();
-        let name = |to| (!connected).then(|| socket_address(to));
+        let name = |to: Peer| bound.map(|own| Name::new(to, *to.knows(own).ip()));
         match transmit {
             Transmit::Packet(packet) => {
                 let vnet = if packet.peer.is_none() {
@@ -86,7 +143,7 @@ impl Outbox {
 
     /// Sends datagrams on a connected socket, by reference if its `loan` covers them.
     #[inline]
-    pub fn send_lent(&mut self, socket: &Socket, loan: &Loan, to: SocketAddrV4, batch: &Batch<'_>) {
+    pub fn send_lent(&mut self, socket: &Socket, loan: &Loan, to: Peer, batch: &Batch<'_>) {
         if batch.segments() > 1 && self.pipe.is_some() {
             let mut vectors = Vectors::new();
             gather(batch.parts(), &mut vectors);
@@ -102,14 +159,14 @@ impl Outbox {
                 self.pipe = Pipe::new().ok();
             }
         }
-        self.send(socket, true, Transmit::Datagrams(to, batch));
+        self.send(socket, None, Transmit::Datagrams(to, batch));
     }
 
     #[inline]
     fn queue<'a>(
         &mut self,
         socket: &Socket,
-        name: Option<libc::sockaddr_in>,
+        name: Option<Name>,
         parts: impl IntoIterator<Item = &'a [u8]>,
     ) {
         if self.queued.is_full() || self.socket != socket.as_raw_fd() {
@@ -127,30 +184,34 @@ impl Outbox {
     fn send_whole(
         &mut self,
         socket: &Socket,
-        name: Option<libc::sockaddr_in>,
+        name: Option<Name>,
         headers: &[&[u8]],
         batch: &Batch<'_>,
     ) {
         #[repr(C)]
-        struct SegmentSize(libc::cmsghdr, u16);
+        struct Controls(Control<u16>, MaybeUninit<Control<libc::in_pktinfo>>);
 
         self.flush();
         let mut vectors = Vectors::new();
         gather(headers.iter().copied().chain(batch.parts()), &mut vectors);
         let mut header = message_header(&name, vectors.as_ptr(), vectors.len());
-        // SAFETY: zero is valid for a C structure of integers, and `CMSG_LEN` only adds.
-        let (mut control, len) = unsafe { (zeroed::<SegmentSize>(), libc::CMSG_LEN(2)) };
+        let mut controls = Controls(
+            Control::new(
+                libc::SOL_UDP,
+                libc::UDP_SEGMENT,
+                batch.segment_size() as u16,
+            ),
+            name.map_or(MaybeUninit::uninit(), |name| MaybeUninit::new(name.1)),
+        );
         if headers.is_empty() {
-            control.0.cmsg_len = len as _;
-            (control.0.cmsg_level, control.0.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
-            control.1 = batch.segment_size() as u16;
-            header.msg_control = (&raw mut control).cast();
-            header.msg_controllen = size_of_val(&control) as _;
+            header.msg_control = (&raw mut controls).cast();
+            // Behind this comes the source, if the header has counted one.
+            header.msg_controllen += size_of_val(&controls.0);
         }
         // SAFETY: the header points to the name, the control message and the parts, all of which
         // outlive the call. The kernel only reads them.
         if unsafe { libc::sendmsg(socket.as_raw_fd(), &header, 0) } < 0 {
-            self.refusals.note(batch.segments());
+            self.refusals.note(socket.as_raw_fd(), batch.segments());
         }
     }
 
@@ -188,7 +249,7 @@ impl Outbox {
             let sent =
                 unsafe { libc::sendmmsg(self.socket, rest.as_mut_ptr(), rest.len() as _, 0) };
             if sent < 0 {
-                self.refusals.note(1);
+                self.refusals.note(self.socket, 1);
             }
             rest = &mut rest[sent.max(1) as usize..];
         }
@@ -214,29 +275,15 @@ fn gather<'a>(parts: impl Iterator<Item = &'a [u8]>, vectors: &mut Vectors) {
 }
 
 #[inline]
-fn message_header(
-    name: &Option<libc::sockaddr_in>,
-    vectors: *const libc::iovec,
-    count: usize,
-) -> libc::msghdr {
+fn message_header(name: &Option<Name>, vectors: *const libc::iovec, count: usize) -> libc::msghdr {
     // SAFETY: zero is valid for a C structure of integers and pointers.
     let mut header = unsafe { zeroed::<libc::msghdr>() };
     (header.msg_iov, header.msg_iovlen) = (vectors.cast_mut(), count as _);
-    if let Some(name) = name {
-        header.msg_name = (&raw const *name).cast_mut().cast();
-        header.msg_namelen = size_of_val(name) as _;
+    if let Some(Name(address, source)) = name {
+        header.msg_name = (&raw const *address).cast_mut().cast();
+        header.msg_namelen = size_of_val(address) as _;
+        header.msg_control = (&raw const *source).cast_mut().cast();
+        header.msg_controllen = size_of_val(source) as _;
     }
     header
-}
-
-#[inline]
-fn socket_address(address: SocketAddrV4) -> libc::sockaddr_in {
-    libc::sockaddr_in {
-        sin_family: libc::AF_INET as _,
-        sin_port: address.port().to_be(),
-        sin_addr: libc::in_addr {
-            s_addr: address.ip().to_bits().to_be(),
-        },
-        sin_zero: [0; 8],
-    }
 }

@@ -13,6 +13,23 @@ use super::Explain;
 /// Windows are granted from what it gets.
 const BUFFER: usize = 8 << 20;
 
+/// What went wrong in sending, or in receiving.
+#[derive(Debug, Default)]
+pub struct Errors {
+    /// For how many packets.
+    pub packets: u64,
+    /// Why, the last time.
+    pub latest: Option<io::Error>,
+}
+
+impl Errors {
+    #[cold]
+    pub(super) fn note(&mut self, packets: usize, error: io::Error) {
+        self.packets += packets as u64;
+        self.latest = Some(error);
+    }
+}
+
 /// `setsockopt`, for the options that no crate wraps.
 pub(super) fn set_option<T>(socket: impl AsFd, level: i32, name: i32, value: &T) -> io::Result<()> {
     let (fd, len) = (

@@ -2,14 +2,14 @@
 //!
 //! The kernel reads those pages until the datagrams are consumed, which may be after the slot has
 //! been used again. By then every rank has had its answer, so that can only spoil a duplicate,
-//! whose CRC then fails. But the pages must never come to hold anything of another job: see
-//! [`take_back`].
+//! whose CRC then fails. But the pages must never come to hold anything of another job, so only
+//! [`Lendable`] memory is sent in this way.
 
 use std::io;
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use rustix::mm::{Advice, madvise};
+use memmap2::MmapMut;
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
 use socket2::Socket;
 
@@ -17,6 +17,32 @@ use socket2::Socket;
 const MAX_PAGES: usize = 17;
 /// Below this many bytes a copy is cheaper than a second system call.
 const WORTHWHILE: usize = 16 << 10;
+
+/// Pages of their own, which no allocator reuses. Dropping them takes them back: datagrams still on
+/// their way keep the old pages, which nothing can write to any more.
+#[derive(Debug)]
+pub struct Lendable(MmapMut);
+
+impl Lendable {
+    /// `len` zeros.
+    pub fn new(len: usize) -> io::Result<Self> {
+        MmapMut::map_anon(len).map(Self)
+    }
+}
+
+impl Deref for Lendable {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for Lendable {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
 
 /// Memory that a connected socket may send by reference.
 #[derive(Clone, Debug)]
@@ -26,19 +52,20 @@ pub(super) struct Loan {
 }
 
 impl Loan {
-    /// Lets `socket` send from the whole pages in `memory`, in datagrams of `segment_size`.
+    /// Lets `socket` send from `memory`, which is [`Lendable`], in datagrams of `segment_size`.
     pub fn new(socket: &Socket, memory: &[u8], segment_size: usize) -> io::Result<Self> {
         // A splice carries no control message, so the size is the socket's.
-        super::socket::set_option(
-            socket,
-            libc::SOL_UDP,
-            libc::UDP_SEGMENT,
-            &(segment_size as i32),
-        )?;
+        set_segment_size(socket, segment_size)?;
+        let addresses = memory.as_ptr_range();
         Ok(Self {
-            addresses: whole_pages(memory),
+            addresses: addresses.start.addr()..addresses.end.addr(),
             segment_size,
         })
+    }
+
+    /// Ends the loan. While it lasts, a path that takes no super-datagrams takes nothing at all.
+    pub fn end(self, socket: &Socket) -> io::Result<()> {
+        set_segment_size(socket, 0)
     }
 
     /// Whether `vectors`, cut at `segment_size`, can and should be spliced.
@@ -60,20 +87,8 @@ impl Loan {
     }
 }
 
-fn whole_pages(memory: &[u8]) -> Range<usize> {
-    let (page, range) = (rustix::param::page_size(), memory.as_ptr_range());
-    range.start.addr().next_multiple_of(page)..range.end.addr() / page * page
-}
-
-/// Ends every loan of `memory`, which must be done before it is freed. Datagrams still on their way
-/// keep the old pages, and this process gets new ones, full of zeros.
-pub fn take_back(memory: &mut [u8]) {
-    let pages = whole_pages(memory);
-    if !pages.is_empty() {
-        let start = memory.as_mut_ptr().with_addr(pages.start);
-        // SAFETY: the pages lie within `memory`, which is borrowed exclusively and may hold any bytes.
-        let _ = unsafe { madvise(start.cast(), pages.len(), Advice::LinuxDontNeed) };
-    }
+fn set_segment_size(socket: &Socket, size: usize) -> io::Result<()> {
+    super::socket::set_option(socket, libc::SOL_UDP, libc::UDP_SEGMENT, &(size as i32))
 }
 
 /// The pipe through which pages reach a socket. It is empty between calls.
@@ -121,7 +136,10 @@ mod tests {
         sender
             .connect(&receiver.local_addr().unwrap().into())
             .unwrap();
-        let mut memory = vec![1; 1 << 18];
+        let mut memory = Lendable::new(1 << 18).unwrap();
+        memory.fill(1);
+        // Where this is allowed, the pages cannot be given up by `madvise`.
+        let _ = memory.0.lock();
         let loan = Loan::new(&sender, &memory, 8000).unwrap();
         let vector = |at: usize| libc::iovec {
             iov_base: memory[at..].as_ptr().cast_mut().cast(),
@@ -135,8 +153,8 @@ mod tests {
             .send(&sender, &vectors, 24_000)
             .unwrap();
 
-        take_back(&mut memory);
-        std::hint::black_box(&mut memory).fill(2);
+        drop(memory);
+        std::hint::black_box(Lendable::new(1 << 18).unwrap()).fill(2);
         let mut datagram = [0; 9000];
         let len = receiver.recv(&mut datagram).unwrap();
         assert_eq!(datagram[..len], [1; 8000]);

@@ -97,7 +97,7 @@ impl StockLink for UdpLink {
             let socket = &self.sockets[request.lane / self.layout.window()];
             self.outbox.send(
                 socket,
-                true,
+                None,
                 Transmit::Packet(Packet::datagram(self.switch, request.bytes)),
             );
         }
@@ -108,12 +108,7 @@ impl StockLink for UdpLink {
     fn receive(&mut self, sum: &mut Allreduce<'_>) -> io::Result<bool> {
         let mut any = false;
         for socket in &self.sockets {
-            for packet in self
-                .inbox
-                .receive(socket.as_fd(), Delivery::Datagrams)
-                .into_iter()
-                .flatten()
-            {
+            for packet in self.inbox.receive(socket.as_fd(), Delivery::Datagrams) {
                 any = true;
                 packet
                     .segments(packet.bytes)
@@ -128,7 +123,7 @@ impl StockLink for UdpLink {
     }
 
     fn refusal(&self) -> Option<&io::Error> {
-        self.outbox.refusals.latest.as_ref()
+        (self.outbox.refusals.errors.latest.as_ref()).or(self.inbox.errors.latest.as_ref())
     }
 }
 
@@ -198,7 +193,7 @@ impl StockLink for RoceLink {
         for &request in requests {
             frames.send(request, |envelope, batch| {
                 self.outbox
-                    .send(&self.socket, false, Transmit::Frames(envelope, batch))
+                    .send(&self.socket, None, Transmit::Frames(envelope, batch))
             });
         }
         self.outbox.flush();
@@ -208,12 +203,7 @@ impl StockLink for RoceLink {
     fn receive(&mut self, sum: &mut Allreduce<'_>) -> io::Result<bool> {
         let frames = self.frames.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         let mut any = false;
-        for packet in self
-            .inbox
-            .receive(self.socket.as_fd(), Delivery::Frames)
-            .into_iter()
-            .flatten()
-        {
+        for packet in self.inbox.receive(self.socket.as_fd(), Delivery::Frames) {
             any = true;
             // Stock frames have no UDP checksum, so receive offload leaves them apart.
             if let Ok(Frame::Udp(envelope, payload)) = Frame::parse(packet.bytes)
@@ -230,7 +220,7 @@ impl StockLink for RoceLink {
     }
 
     fn refusal(&self) -> Option<&io::Error> {
-        self.outbox.refusals.latest.as_ref()
+        (self.outbox.refusals.errors.latest.as_ref()).or(self.inbox.errors.latest.as_ref())
     }
 }
 

@@ -16,11 +16,12 @@ use socket2::Socket;
 
 use super::inbox::{Delivery, Inbox};
 use super::netlink::Interface;
-use super::outbox::{Outbox, Refusals};
+use super::outbox::Outbox;
 use super::packet::{self, Interest};
 use super::splice::{Loan, Pipe};
-use super::{Explain, socket, udp};
-use crate::wire::{Mac, Packet, Transmit};
+use super::{Errors, Explain, socket, udp};
+use crate::switch::WorkerId;
+use crate::wire::{Mac, Packet, Peer, Transmit};
 
 /// How many packet sockets share a switch's frames.
 pub const FRAME_SOCKETS: usize = 16;
@@ -40,6 +41,15 @@ impl Default for Receiver {
     }
 }
 
+/// A worker's own socket.
+struct Own {
+    fd: RawFd,
+    peer: Peer,
+    loan: Option<Loan>,
+    /// Whether its route has stopped taking super-datagrams since the join.
+    lacks_offload: bool,
+}
+
 /// The sockets, and their sending half.
 pub struct SwitchPort {
     epoll: OwnedFd,
@@ -48,9 +58,10 @@ pub struct SwitchPort {
     /// The UDP socket for strangers.
     shared: RawFd,
     address: SocketAddrV4,
-    workers: FxHashMap<SocketAddrV4, (RawFd, Option<Loan>)>,
+    workers: FxHashMap<WorkerId, Own>,
     frames: Vec<RawFd>,
     outbox: Outbox,
+    receive_errors: Errors,
     capacity: usize,
     dscp: u8,
     /// The overflows of the sockets that have been closed.
@@ -77,6 +88,7 @@ impl SwitchPort {
             workers: FxHashMap::default(),
             frames: Vec::new(),
             outbox: Outbox::default(),
+            receive_errors: Errors::default(),
             capacity,
             dscp,
             past_overflows: 0,
@@ -108,6 +120,9 @@ impl SwitchPort {
     }
 
     fn watch(&mut self, socket: Socket, delivery: Delivery) -> io::Result<RawFd> {
+        if delivery == Delivery::Datagrams && self.address.ip().is_unspecified() {
+            udp::tell_destinations(&socket)?;
+        }
         // One slow link must not hold up the others, so a full queue drops.
         socket.set_nonblocking(true)?;
         let fd = socket.as_raw_fd();
@@ -128,8 +143,13 @@ impl SwitchPort {
     }
 
     /// What the kernel would not send.
-    pub fn refusals(&self) -> &Refusals {
-        &self.outbox.refusals
+    pub fn refusals(&self) -> &Errors {
+        &self.outbox.refusals.errors
+    }
+
+    /// What it gave in place of a packet.
+    pub fn receive_errors(&self) -> &Errors {
+        &self.receive_errors
     }
 
     /// How many packets the kernel has dropped because a socket's queue was full.
@@ -138,63 +158,63 @@ impl SwitchPort {
         self.past_overflows + open.sum::<u64>()
     }
 
-    /// Gives the worker at `peer` a socket of its own.
-    pub fn connect(&mut self, peer: SocketAddrV4) -> io::Result<()> {
-        self.disconnect(peer);
+    /// Gives `worker`, which is at `peer`, a socket of its own in place of any that it has.
+    pub fn connect(&mut self, worker: WorkerId, peer: Peer) -> io::Result<()> {
+        self.disconnect(worker);
         let (socket, _) = udp::open(self.dscp)?;
         socket.set_reuse_port(true)?;
-        socket.bind(&self.address.into())?;
-        socket.connect(&peer.into())?;
-        let fd = self.watch(socket, Delivery::Datagrams)?;
-        self.workers.insert(peer, (fd, None));
+        socket.bind(&peer.knows(self.address).into())?;
+        socket.connect(&peer.address.into())?;
+        let own = Own {
+            fd: self.watch(socket, Delivery::Datagrams)?,
+            peer,
+            loan: None,
+            lacks_offload: false,
+        };
+        self.workers.insert(worker, own);
         Ok(())
     }
 
-    /// Has messages of `size` bytes that lie in `memory` go to the worker at `peer` with no copy.
-    /// The caller must [take the memory back](super::splice::take_back) before it is freed.
-    pub fn lend(&mut self, peer: SocketAddrV4, memory: &[u8], size: usize) {
-        if let Some((fd, loan)) = self.workers.get_mut(&peer) {
-            *loan = Loan::new(&self.sockets[fd].0, memory, size).ok();
+    /// Has messages of `size` bytes that lie in `memory`, which is [`Lendable`](super::splice::Lendable),
+    /// go with no copy to `worker`, whose path takes super-datagrams.
+    pub fn lend(&mut self, worker: WorkerId, memory: &[u8], size: usize) {
+        if let Some(own) = self.workers.get_mut(&worker) {
+            own.loan = Loan::new(&self.sockets[&own.fd].0, memory, size).ok();
         }
     }
 
-    /// Closes the socket of the worker at `peer`, if it has one.
-    pub fn disconnect(&mut self, peer: SocketAddrV4) {
+    /// Closes the socket of `worker`, if it has one.
+    pub fn disconnect(&mut self, worker: WorkerId) {
         self.flush();
-        if let Some((socket, _)) = self
-            .workers
-            .remove(&peer)
-            .and_then(|(fd, _)| self.sockets.remove(&fd))
-        {
+        let own = self.workers.remove(&worker);
+        if let Some((socket, _)) = own.and_then(|own| self.sockets.remove(&own.fd)) {
             self.past_overflows += socket::drops(&socket);
             // Closing is not enough if a forked child has a copy.
             let _ = epoll::delete(&self.epoll, &socket);
         }
     }
 
-    /// Sends `transmit`, at the latest at the next [`flush`](Self::flush).
+    /// Sends `transmit`, which may be for the worker `to`, at the latest at the next
+    /// [`flush`](Self::flush).
     #[inline]
-    pub fn send(&mut self, transmit: Transmit<'_, '_>) {
+    pub fn send(&mut self, to: Option<WorkerId>, transmit: Transmit<'_, '_>) {
         let frames = |ip: u32| self.frames.get(ip as usize % FRAME_SOCKETS);
-        let (fd, connected) = match transmit {
+        let fd = match transmit {
             Transmit::Datagrams(peer, _)
             | Transmit::Packet(Packet {
                 peer: Some(peer), ..
-            }) => {
-                let own = self.workers.get(&peer);
-                if let (Some((fd, Some(loan))), Transmit::Datagrams(_, batch)) = (own, transmit) {
-                    return self
-                        .outbox
-                        .send_lent(&self.sockets[fd].0, loan, peer, batch);
+            }) => match to.and_then(|to| self.workers.get_mut(&to)) {
+                Some(own) if own.peer == peer => {
+                    return own.send(&mut self.outbox, &self.sockets[&own.fd].0, transmit);
                 }
-                (Some(own.map_or(&self.shared, |(fd, _)| fd)), own.is_some())
-            }
+                _ => Some(&self.shared),
+            },
             // A socket is charged for its frames until they leave, so they are spread as well.
-            Transmit::Frames(envelope, _) => (frames(envelope.destination_ip().to_bits()), false),
-            Transmit::Packet(_) => (frames(0), false),
+            Transmit::Frames(envelope, _) => frames(envelope.destination_ip().to_bits()),
+            Transmit::Packet(_) => frames(0),
         };
         if let Some((socket, _)) = fd.and_then(|fd| self.sockets.get(fd)) {
-            self.outbox.send(socket, connected, transmit);
+            self.outbox.send(socket, Some(self.address), transmit);
         }
     }
 
@@ -202,6 +222,27 @@ impl SwitchPort {
     #[inline]
     pub fn flush(&mut self) {
         self.outbox.flush();
+        if let Some(fd) = self.outbox.refusals.lacks_offload.take()
+            && let Some(own) = self.workers.values_mut().find(|own| own.fd == fd)
+        {
+            own.lacks_offload = true;
+            own.loan.take().map(|loan| loan.end(&self.sockets[&fd].0));
+        }
+    }
+}
+
+impl Own {
+    #[inline]
+    fn send(&mut self, outbox: &mut Outbox, socket: &Socket, transmit: Transmit<'_, '_>) {
+        if self.lacks_offload {
+            return transmit.cut(|packet| outbox.send(socket, None, Transmit::Packet(packet)));
+        }
+        match (&self.loan, transmit) {
+            (Some(loan), Transmit::Datagrams(peer, batch)) => {
+                outbox.send_lent(socket, loan, peer, batch);
+            }
+            _ => outbox.send(socket, None, transmit),
+        }
     }
 }
 
@@ -245,9 +286,10 @@ impl Receiver {
         let Some((socket, delivery)) = port.sockets.get(&fd) else {
             return;
         };
-        // An error is ICMP from a worker that has gone, or a link that went down.
-        if let Ok(packets) = self.inbox.receive(socket.as_fd(), *delivery) {
-            packets.for_each(|packet| each(port, packet));
+        let packets = self.inbox.receive(socket.as_fd(), *delivery);
+        packets.for_each(|packet| each(port, packet));
+        if let Some(error) = self.inbox.errors.latest.take() {
+            port.receive_errors.note(1, error);
         }
     }
 }

@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use socket2::{Domain, Socket, Type};
 
 use super::socket::{filter, grow_buffers, set_option};
+use crate::wire::roce;
 
 /// An unbound socket that never fragments, and how many bytes of packets it holds.
 pub(super) fn open(dscp: u8) -> io::Result<(Socket, usize)> {
@@ -33,12 +34,25 @@ fn keep_super_frames_whole(socket: &Socket) {
 pub fn hold(ip: Ipv4Addr, port: u16) -> io::Result<Option<Socket>> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
     socket.set_reuse_address(true)?;
-    keep_super_frames_whole(&socket);
+    // The option spares the host cutting a super-frame only to drop it. But it also has the device
+    // merge plain frames, and what it merges no packet socket can read before Linux 6.2.
+    if port == roce::PORT && packet_sockets_read_super_frames() {
+        keep_super_frames_whole(&socket);
+    }
     filter(&socket, &[])?;
     match socket.bind(&SocketAddrV4::new(ip, port).into()) {
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
         outcome => outcome.map(|()| Some(socket)),
     }
+}
+
+fn packet_sockets_read_super_frames() -> bool {
+    procfs::KernelVersion::current().is_ok_and(|kernel| (kernel.major, kernel.minor) >= (6, 2))
+}
+
+/// Has each datagram come with the address that it was sent to.
+pub(super) fn tell_destinations(socket: &Socket) -> io::Result<()> {
+    set_option(socket, libc::IPPROTO_IP, libc::IP_PKTINFO, &1)
 }
 
 /// The address that a socket is bound to.

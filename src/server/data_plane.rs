@@ -2,9 +2,11 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::sync::Arc;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 use socket2::Socket;
+use tokio::sync::Notify;
 
 use super::engine::{Engine, EngineHandle};
 use super::{Attachment, ServerOptions};
@@ -46,6 +48,8 @@ pub struct DataPlane {
     pub capacity: usize,
     /// Their P_Key and DSCP.
     pub fabric: Fabric,
+    /// Notified when one of them ends.
+    pub ended: Arc<Notify>,
     _held_ports: Vec<Socket>,
     _bridge: Option<BridgePort>,
 }
@@ -109,6 +113,7 @@ impl DataPlane {
             }),
             udp: Vec::new(),
             capacity: 0,
+            ended: Arc::default(),
             fabric: options.fabric,
             _held_ports: match &namespace {
                 Some(namespace) => namespace.run::<_, io::Error>(hold_ports)?,
@@ -133,8 +138,10 @@ impl DataPlane {
             let core = options.cores.iter().copied().cycle().nth(index);
             let (namespace, interface, fabric) =
                 (namespace.clone(), interface.clone(), options.fabric);
-            let (engine, address, capacity) =
-                EngineHandle::spawn(format!("switch-{index}"), move |doorbell| {
+            let (engine, address, capacity) = EngineHandle::spawn(
+                format!("switch-{index}"),
+                Arc::clone(&plane.ended),
+                move |doorbell| {
                     core.map(pin).transpose()?;
                     namespace.map(|namespace| namespace.enter()).transpose()?;
                     let mut port =
@@ -151,7 +158,8 @@ impl DataPlane {
                         }),
                         port,
                     ))
-                })?;
+                },
+            )?;
             plane.engines.push(engine);
             plane.udp.push(address);
             plane.capacity = capacity;

@@ -3,18 +3,21 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
+use tokio::sync::Notify;
 
 use super::wrappers::Wrappers;
-use crate::port::splice;
+use crate::port::float::DefaultMode;
+use crate::port::splice::Lendable;
 use crate::port::switch_port::{Receiver, SwitchPort};
+use crate::switch::native::{NativeJob, Path};
 use crate::switch::{Switch, WorkerId};
-use crate::wire::Transmit;
-use crate::wire::native::{Geometry, Key, OVERHEAD};
+use crate::wire::native::{Geometry, Key};
+use crate::wire::{Rank, Transmit};
 
 /// After its last packet a thread polls this long, giving way to any other, before it sleeps.
 const POLL_FOR: Duration = Duration::from_micros(200);
@@ -49,17 +52,35 @@ impl Engine {
         self.epoch.elapsed()
     }
 
-    /// Starts a native job whose ranks are all ready, with a valid geometry.
-    pub fn start_job(&mut self, key: Key, geometry: Geometry) {
+    /// Gives a rank that has confirmed a UDP path a socket of its own for that path.
+    pub fn connect(&mut self, key: Key, rank: Rank) -> io::Result<()> {
         let Some(job) = self.switch.native_job(key) else {
-            return;
+            return Ok(());
         };
-        job.start(geometry)
-            .expect("the control plane grants valid geometries");
-        for peer in job.sockets() {
-            self.port
-                .lend(peer, job.shared_answers(), geometry.body_size() + OVERHEAD);
+        if let Some(Path::Socket(peer)) = job.path(rank) {
+            self.port.connect(
+                WorkerId {
+                    job: job.id(),
+                    rank,
+                },
+                peer,
+            )?;
+            lend(&mut self.port, job, rank);
         }
+        Ok(())
+    }
+
+    /// Starts a native job whose ranks are all ready, or says why it cannot.
+    pub fn start_job(&mut self, key: Key, geometry: Geometry) -> Result<(), String> {
+        let Some(job) = self.switch.native_job(key) else {
+            return Ok(());
+        };
+        job.start_in(geometry, |len| match Lendable::new(len) {
+            Ok(pages) => Ok(Box::new(pages)),
+            Err(error) => Err(error.to_string()),
+        })?;
+        (0..job.workers() as Rank).for_each(|rank| lend(&mut self.port, job, rank));
+        Ok(())
     }
 
     /// Removes a native job, with its sockets.
@@ -67,15 +88,15 @@ impl Engine {
         let Some(job) = self.switch.native_job(key) else {
             return;
         };
-        job.sockets()
-            .into_iter()
-            .for_each(|peer| self.port.disconnect(peer));
-        splice::take_back(job.shared_answers());
         let id = job.id();
+        for rank in 0..job.workers() as Rank {
+            self.port.disconnect(WorkerId { job: id, rank });
+        }
         self.switch.remove_job(id);
     }
 
     fn run(mut self, commands: &mpsc::Receiver<Command>) -> io::Result<()> {
+        let _mode = DefaultMode::enter();
         let mut receiver = Receiver::default();
         let (mut now, mut busy_at) = (self.now(), Duration::ZERO);
         while !self.stopped {
@@ -93,6 +114,10 @@ impl Engine {
                 self.turn(now, &mut receiver, ready);
             }
             self.port.flush();
+            while let Some((key, rank)) = self.switch.take_moved() {
+                // With no socket of its own, it is served from the shared one.
+                let _ = self.connect(key, rank);
+            }
             if ready > 0 {
                 now = self.now();
                 busy_at = now;
@@ -106,7 +131,7 @@ impl Engine {
     /// Gives each ready socket a turn.
     fn turn(&mut self, now: Duration, receiver: &mut Receiver, ready: usize) {
         fn to(port: &mut SwitchPort) -> impl FnMut(Option<WorkerId>, Transmit<'_, '_>) {
-            |_, transmit| port.send(transmit)
+            |to, transmit| port.send(to, transmit)
         }
         for index in 0..ready {
             receiver.receive(&mut self.port, index, |port, packet| {
@@ -126,6 +151,28 @@ impl Engine {
     }
 }
 
+fn lend(port: &mut SwitchPort, job: &NativeJob, rank: Rank) {
+    if let Some((memory, size)) = job.shared_answers().filter(|_| job.batches(rank)) {
+        port.lend(
+            WorkerId {
+                job: job.id(),
+                rank,
+            },
+            memory,
+            size,
+        );
+    }
+}
+
+/// Tells the control plane that a data thread has ended, even by a panic.
+struct Obituary(Arc<Notify>);
+
+impl Drop for Obituary {
+    fn drop(&mut self) {
+        self.0.notify_one();
+    }
+}
+
 /// The control plane's end of a data thread. Dropping it stops the thread.
 pub struct EngineHandle {
     commands: mpsc::Sender<Command>,
@@ -134,9 +181,11 @@ pub struct EngineHandle {
 }
 
 impl EngineHandle {
-    /// Starts a thread that runs the engine which `open` makes there, around a doorbell.
+    /// Starts a thread that runs the engine which `open` makes there, around a doorbell, and
+    /// notifies `ended` when it does.
     pub(super) fn spawn(
         name: String,
+        ended: Arc<Notify>,
         open: impl FnOnce(BorrowedFd<'_>) -> io::Result<Engine> + Send + 'static,
     ) -> io::Result<(Self, std::net::SocketAddrV4, usize)> {
         let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
@@ -148,6 +197,7 @@ impl EngineHandle {
                 .name(name)
                 .spawn(move || match open(bell.as_fd()) {
                     Ok(engine) => {
+                        let _obituary = Obituary(ended);
                         let _ = report.send(Ok((engine.port.address(), engine.port.capacity())));
                         if let Err(error) = engine.run(&inbox) {
                             tracing::error!(%error, "a data thread stopped");

@@ -10,7 +10,7 @@ use super::FaultRule;
 use crate::faults::{Faults, Injector};
 use crate::port::switch_port::SwitchPort;
 use crate::switch::{Egress, Switch, WorkerId};
-use crate::wire::{Direction, Packet, Transmit};
+use crate::wire::{Direction, Packet, Peer, Transmit};
 
 /// Takes each frame with its time since 1970, and says whether it wants more.
 pub type Tap = Box<dyn FnMut(Duration, &[u8]) -> bool + Send>;
@@ -19,7 +19,7 @@ pub type Tap = Box<dyn FnMut(Duration, &[u8]) -> bool + Send>;
 pub struct Wrappers {
     address: SocketAddrV4,
     rules: Vec<FaultRule>,
-    injector: Injector<(Direction, Option<SocketAddrV4>)>,
+    injector: Injector<(Direction, Option<Peer>)>,
     taps: Vec<Tap>,
 }
 
@@ -93,7 +93,7 @@ impl Wrappers {
                 };
                 match direction {
                     Direction::Up => self.deliver(now, packet, switch, port),
-                    Direction::Down => port.send(Transmit::Packet(packet)),
+                    Direction::Down => port.send(None, Transmit::Packet(packet)),
                 }
             }
             switch.flush(now, &mut self.egress(now, port));
@@ -118,7 +118,7 @@ impl Wrappers {
         move |to: Option<WorkerId>, transmit: Transmit<'_, '_>| {
             let faults = self.faults_for(to, Direction::Down);
             if faults.is_none() {
-                port.send(transmit);
+                port.send(to, transmit);
             }
             transmit.cut(|packet| {
                 self.capture(packet, Direction::Down);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Job, SOCKET_OVERFLOW, SwitchStatus};
+use super::{Dropped, Job, SEND_REFUSED, SOCKET_OVERFLOW, SwitchStatus};
 use crate::switch::status::WorkerStatus;
 use crate::switch::{Drop, JobId};
 use crate::text::{Ranks, printable};
@@ -12,6 +12,8 @@ use crate::wire::Rank;
 pub(super) const PATIENCE: f64 = 2.0;
 /// The seconds for which a drop counter that rose is a symptom.
 const RECENT: f64 = 30.0;
+/// The seconds for which it may be the cause of a stall: a few of the watcher's looks.
+const LATELY: f64 = 5.0;
 /// A worker that asks for a finished result this often in a row is not getting it.
 const REPEATS: u32 = 5;
 
@@ -25,6 +27,10 @@ pub enum Symptom {
     NotJoined,
     /// Ranks have joined, and none of their packets has come.
     NothingSeen,
+    /// Ranks are in a collective, and say that their packets do not pass.
+    Blocked,
+    /// Stock ranks send packets under the wrong id.
+    Mislabelled,
     /// Ranks ask again and again for what the switch has sent them.
     ResultsLost,
     /// A stock queue pair takes no more messages of several packets.
@@ -58,7 +64,7 @@ pub struct Diagnosis {
 
 /// What is wrong with a switch, its jobs first.
 pub fn diagnose(status: &SwitchStatus) -> Vec<Diagnosis> {
-    let mut found: Vec<_> = status.jobs.iter().flat_map(diagnose_job).collect();
+    let mut found = Vec::from_iter(status.jobs.iter().flat_map(|job| diagnose_job(status, job)));
     let recent = |reasons: &[&str]| {
         let drops = status.drops.iter().filter(|d| d.seconds_ago < RECENT);
         let drops = drops.filter(|dropped| reasons.contains(&&*dropped.reason));
@@ -91,6 +97,11 @@ pub fn diagnose(status: &SwitchStatus) -> Vec<Diagnosis> {
         "{count} packets had a wrong ICRC or CRC: a link damages them, or NAT or receive offload rewrites their headers"
     );
     note(Symptom::Damage, count, text);
+    let count = recent(&[Drop::Mislabelled.name()]);
+    let text = format!(
+        "{count} stock UDP packets had the id of the next packet, and would have given a wrong sum. This is a bug in upstream's DPDK client: it counts pkt_id on before it arms the resend timers of a tensor's first window (dpdk_worker_thread.cc), and cannot recover from a resend there. Mend that, or raise its timeout and lose no packets"
+    );
+    note(Symptom::Mislabelled, count, text);
     let count = recent(&[SOCKET_OVERFLOW.0]);
     let text = format!(
         "{count} packets overflowed the switch's sockets: something floods it, or its threads are short of CPU (run --threads, --pin)"
@@ -104,7 +115,38 @@ pub fn diagnose(status: &SwitchStatus) -> Vec<Diagnosis> {
     found
 }
 
-fn diagnose_job(job: &Job) -> Vec<Diagnosis> {
+/// What the switch itself has done to packets in the last `seconds` that would stop a job.
+fn cause(status: &SwitchStatus, seconds: f64) -> Option<String> {
+    use Drop::{Duplicate, LateCopy, NotForUs, ResendHoldoff, SequenceViolation, UnknownKey};
+    // These go with any bridge, any loss and any job that has ended.
+    let usual = [
+        NotForUs,
+        LateCopy,
+        Duplicate,
+        ResendHoldoff,
+        SequenceViolation,
+        UnknownKey,
+    ];
+    let is_cause = |dropped: &&Dropped| {
+        dropped.seconds_ago <= seconds && usual.iter().all(|usual| usual.name() != dropped.reason)
+    };
+    let dropped = (status.drops.iter().filter(is_cause)).max_by_key(|dropped| dropped.packets)?;
+    let Dropped {
+        reason,
+        packets,
+        explanation,
+        ..
+    } = dropped;
+    let refusal = status.refusal.as_ref().filter(|_| reason == SEND_REFUSED.0);
+    let refusal = refusal
+        .map(|error| format!(" It said: {error}"))
+        .unwrap_or_default();
+    Some(format!(
+        "The switch has dropped {packets} packets as {reason}. {explanation}{refusal}"
+    ))
+}
+
+fn diagnose_job(status: &SwitchStatus, job: &Job) -> Vec<Diagnosis> {
     let pipeline = &job.pipeline;
     let mut found = Vec::new();
     let mut note = |symptom, ranks: Vec<Rank>, text: &dyn Fn(Ranks<'_>) -> String| {
@@ -143,9 +185,18 @@ fn diagnose_job(job: &Job) -> Vec<Diagnosis> {
             && is_overdue(worker)
     });
     note(Symptom::NothingSeen, silent, &|ranks| {
-        format!(
-            "nothing seen from {ranks}. If it is sending, likely causes are an MTU too small for its packets (on the worker or on the way), no route or a firewall, or for RoCE the wrong GID or P_Key"
-        )
+        let guess = "If it is sending, likely causes are an MTU too small for its packets (on the worker or on the way), no route or a firewall, or for RoCE the wrong GID or P_Key";
+        let cause = cause(status, job.seconds).unwrap_or(guess.into());
+        format!("nothing seen from {ranks}. {cause}")
+    });
+    let lately = cause(status, LATELY)
+        .map(|cause| format!(". {cause}"))
+        .unwrap_or_default();
+    let complaint = |rank| job.member(rank)?.blocked.as_ref();
+    let blocked = ranks(&|worker| complaint(worker.rank).is_some());
+    note(Symptom::Blocked, blocked, &|ranks| {
+        let complaint = complaint(ranks.0[0]).expect("it is blocked");
+        format!("the packets of {ranks} do not pass in a collective: {complaint}{lately}")
     });
     let deaf = ranks(&|worker| {
         // A native worker that hears no challenge never confirms its address.
@@ -167,7 +218,7 @@ fn diagnose_job(job: &Job) -> Vec<Diagnosis> {
         let call = slot.call.as_ref().map(|call| format!(" ({call})"));
         let (index, call, seconds) = (slot.slot, call.unwrap_or_default(), slot.seconds);
         note(Symptom::Stalled, slot.waiting_for.clone(), &|ranks| {
-            format!("slot {index}{call} has waited {seconds:.0} s for {ranks}")
+            format!("slot {index}{call} has waited {seconds:.0} s for {ranks}{lately}")
         });
     }
     found
@@ -199,7 +250,7 @@ mod tests {
             ..Job::default()
         };
         change(&mut job);
-        diagnose_job(&job)
+        diagnose_job(&SwitchStatus::default(), &job)
     }
 
     #[test]

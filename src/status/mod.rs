@@ -25,6 +25,12 @@ pub const SEND_REFUSED: (&str, &str) = (
     "The kernel would not send it: a full queue, a link that is down, or a join's test of size or offload.",
 );
 
+/// The name and meaning of the errors that the kernel gives in place of a packet.
+pub const RECEIVE_ERROR: (&str, &str) = (
+    "receive_error",
+    "The kernel gave an error in place of a packet: ICMP from a worker that has gone, a link that went down, or before Linux 6.2 a super-frame.",
+);
+
 /// A switch at one moment, summed over its data threads.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SwitchStatus {
@@ -48,6 +54,8 @@ pub struct SwitchStatus {
     pub drops: Vec<Dropped>,
     /// Why the kernel last refused to send.
     pub refusal: Option<String>,
+    /// The error that it last gave in place of a packet.
+    pub receive_error: Option<String>,
     /// The fault rules in force.
     pub faults: Vec<String>,
     /// Its jobs, oldest first.
@@ -98,7 +106,7 @@ pub struct Job {
 }
 
 /// A native worker's control stream.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
     /// Where it comes from.
     pub address: Option<IpAddr>,
@@ -108,6 +116,8 @@ pub struct Member {
     pub ready: bool,
     /// Whether it has left.
     pub left: bool,
+    /// What it says while it is in a collective and its packets do not pass.
+    pub blocked: Option<String>,
 }
 
 /// A job that an error ended.
@@ -130,8 +140,8 @@ impl Job {
     }
 
     /// The control stream of `rank`.
-    pub fn member(&self, rank: crate::wire::Rank) -> Option<Member> {
-        self.members.get(usize::from(rank)).copied().flatten()
+    pub fn member(&self, rank: crate::wire::Rank) -> Option<&Member> {
+        self.members.get(usize::from(rank))?.as_ref()
     }
 
     /// "forming", "running", "stalled" or "failed".

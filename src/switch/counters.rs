@@ -34,7 +34,7 @@ macro_rules! drops {
 drops! {
     NotForUs, "not_for_us", "For another address, port or protocol: a bridge's usual chatter.";
     Truncated, "truncated", "Shorter than its headers say.";
-    BadIpHeader, "bad_ip_header", "A wrong IP version or header checksum, or IP options.";
+    BadIpHeader, "bad_ip_header", "A wrong IP version or header checksum, or IP options. A sender that leaves the checksum to an offload which its device lacks does this.";
     Fragment, "fragment", "An IP fragment: the sender's MTU is too small for its packet size.";
     BadOpcode, "bad_opcode", "RoCE, but not a UC RDMA write that this job takes.";
     BadIcrc, "bad_icrc", "A wrong ICRC: the packet was damaged, or something rewrote its IP or UDP header.";
@@ -52,6 +52,7 @@ drops! {
     SequenceViolation, "sequence_violation", "A MIDDLE or LAST that continues no open message: an earlier packet was lost.";
     Duplicate, "duplicate", "A second copy of a contribution whose slot still waits for other ranks.";
     ResendHoldoff, "resend_holdoff", "A stock resend that crossed its answer on the wire.";
+    Mislabelled, "mislabelled", "A stock UDP packet in the slot of the one before it: a bug in how upstream's DPDK client resends.";
     OverWindow, "over_window", "A native request beyond the window that its job was granted.";
     JobFailed, "job_failed", "For a job whose ranks disagreed about a collective.";
 }

@@ -13,7 +13,8 @@ mod udp_sender;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use crate::state::Aside;
+use crate::state::Table;
 
 pub use self::counters::{Counters, Drop, Drops};
 use self::native::{NativeJob, Path};
@@ -28,6 +29,13 @@ use crate::wire::{Envelope, Frame, Hashed, Host, Mac, Packet, Rank, Transmit, sw
 
 /// The TCP port of the control plane, and the UDP port of native jobs, unless another is chosen.
 pub const DEFAULT_PORT: u16 = 50099;
+
+#[cfg(test)]
+thread_local! {
+    /// Whether this thread's switches take a late copy for a new contribution, as the Tofino
+    /// program does. It shows that a test would notice.
+    pub(crate) static UNGUARDED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
 
 /// A job's number, chosen by whoever adds the job.
 pub type JobId = u64;
@@ -54,7 +62,7 @@ impl<F: FnMut(Option<WorkerId>, Transmit<'_, '_>)> Egress for F {
 }
 
 /// What holds for every job of a switch.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct Settings {
     /// The switch's addresses.
     pub host: Host,
@@ -80,6 +88,7 @@ struct Context<'a, E> {
     now: Duration,
     settings: &'a Settings,
     counters: &'a mut Counters,
+    moved: &'a mut Vec<(Key, Rank)>,
     out: &'a mut E,
 }
 
@@ -96,18 +105,19 @@ impl<E: Egress> Egress for Context<'_, E> {
 /// Add jobs, then call [`receive`](Self::receive) for each packet that has arrived, and
 /// [`flush`](Self::flush) before waiting for more. Native answers leave at the flush, so that
 /// those for one worker share super-frames. Everything else leaves at once.
-#[derive(Clone, Debug)]
+#[derive(Debug, Hash)]
 pub struct Switch {
     settings: Settings,
-    counters: Counters,
-    combiner: Combiner,
+    counters: Aside<Counters>,
+    combiner: Aside<Combiner>,
     native: Native,
     stock: Stock,
+    moved: Vec<(Key, Rank)>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default, Hash)]
 struct Native {
-    jobs: FxHashMap<Key, Box<NativeJob>>,
+    jobs: Table<Key, Box<NativeJob>>,
     /// The jobs that have answers to flush.
     answering: Vec<Key>,
 }
@@ -137,10 +147,11 @@ impl Switch {
     pub fn new(settings: Settings) -> Self {
         Self {
             settings,
-            counters: Counters::default(),
-            combiner: Combiner::default(),
+            counters: Aside(Counters::default()),
+            combiner: Aside(Combiner::default()),
             native: Native::default(),
             stock: Stock::default(),
+            moved: Vec::new(),
         }
     }
 
@@ -171,6 +182,12 @@ impl Switch {
     /// The native job with this key.
     pub fn native_job(&mut self, key: Key) -> Option<&mut NativeJob> {
         self.native.jobs.get_mut(&key).map(Box::as_mut)
+    }
+
+    /// A rank of a native job that has confirmed a new path since it was last given here.
+    #[inline]
+    pub fn take_moved(&mut self) -> Option<(Key, Rank)> {
+        self.moved.pop()
     }
 
     /// Adds a stock job with no workers yet, or says what is wrong with `spec`.
@@ -212,6 +229,7 @@ impl Switch {
             now,
             settings: &self.settings,
             counters: &mut self.counters,
+            moved: &mut self.moved,
             out,
         };
         if let Some(peer) = packet.peer {
@@ -267,6 +285,7 @@ impl Switch {
             now,
             settings: &self.settings,
             counters: &mut self.counters,
+            moved: &mut self.moved,
             out,
         };
         for key in self.native.answering.drain(..) {

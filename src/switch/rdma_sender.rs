@@ -5,6 +5,7 @@
 
 use zerocopy::IntoBytes;
 
+use crate::state::Aside;
 use crate::wire::icrc::{self, Combiner};
 use crate::wire::roce::{self, Bth, Opcode, Psn, Qpn, Reth};
 use crate::wire::{Batch, Envelope, Host, Ipv4, Payload, Rank};
@@ -13,7 +14,7 @@ use crate::wire::{Batch, Envelope, Host, Ipv4, Payload, Rank};
 const ECN_CAPABLE: u8 = 0b10;
 
 /// A queue pair at the receiver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct QueuePair {
     /// Its number.
     pub qpn: Qpn,
@@ -24,7 +25,7 @@ pub struct QueuePair {
 }
 
 /// A receiver: the entries of one worker in `create_roce_packet` and `fill_in_qpn_and_psn`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Destination {
     /// Its addresses.
     pub host: Host,
@@ -54,7 +55,7 @@ pub struct Metadata {
 }
 
 /// What a fabric asks of every packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Fabric {
     /// The P_Key.
     pub partition_key: u16,
@@ -78,7 +79,7 @@ impl Default for Fabric {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 struct Entry {
     destination: Destination,
     next_ip_id: u16,
@@ -110,12 +111,12 @@ struct Entry {
 /// let (packet, stored) = frame[14..].split_last_chunk().unwrap();
 /// assert_eq!(icrc::compute(packet), Some(u32::from_le_bytes(*stored)));
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct RdmaSender {
     switch_mac_and_ip: Host,
     fabric: Fabric,
     workers: Vec<Option<Entry>>,
-    combiner: Combiner,
+    combiner: Aside<Combiner>,
 }
 
 impl RdmaSender {
@@ -125,7 +126,7 @@ impl RdmaSender {
             switch_mac_and_ip,
             fabric,
             workers: Vec::new(),
-            combiner: Combiner::default(),
+            combiner: Aside(Combiner::default()),
         }
     }
 

@@ -42,7 +42,7 @@ impl Ethernet {
 }
 
 /// An IPv4 header without options (RFC 791).
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned, Hash)]
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Ipv4 {
@@ -69,7 +69,7 @@ impl Ipv4 {
 }
 
 /// A UDP header (RFC 768).
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned, Hash)]
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Udp {
@@ -80,7 +80,7 @@ pub struct Udp {
 }
 
 /// Every header in front of a UDP payload.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 #[allow(missing_docs)]
 pub struct Envelope {
     pub ethernet: Ethernet,

@@ -16,7 +16,7 @@ use std::str::FromStr;
 
 pub use batch::{Batch, Hashed, Payload};
 pub use envelope::{Envelope, Ethernet, Frame, Ipv4, Udp};
-pub use packet::{Direction, Packet, Transmit};
+pub use packet::{Direction, Packet, Peer, Transmit};
 
 /// A worker's place in its job, from 0.
 pub type Rank = u16;

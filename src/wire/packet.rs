@@ -1,7 +1,7 @@
 //! What crosses a port, in and out.
 
 use std::borrow::Cow;
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use super::{Batch, Envelope, Frame};
 
@@ -15,11 +15,40 @@ pub enum Direction {
     Down,
 }
 
+/// The other end of a datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Peer {
+    /// Its address.
+    pub address: SocketAddrV4,
+    /// The address by which it knows a socket that has several, and else unspecified. Answers from
+    /// any other would not pass a stateful firewall or NAT.
+    pub asked: Ipv4Addr,
+}
+
+impl From<SocketAddrV4> for Peer {
+    fn from(address: SocketAddrV4) -> Self {
+        Self {
+            address,
+            asked: Ipv4Addr::UNSPECIFIED,
+        }
+    }
+}
+
+impl Peer {
+    /// The address by which it knows the socket that is bound to `own`.
+    pub fn knows(&self, own: SocketAddrV4) -> SocketAddrV4 {
+        match self.asked.is_unspecified() {
+            true => own,
+            false => SocketAddrV4::new(self.asked, own.port()),
+        }
+    }
+}
+
 /// A frame or a datagram, in one piece. It may be many that offload keeps together.
 #[derive(Clone, Copy, Debug)]
 pub struct Packet<'a> {
     /// For a datagram of an ordinary socket, the other end. `None` for an Ethernet frame.
-    pub peer: Option<SocketAddrV4>,
+    pub peer: Option<Peer>,
     /// The UDP payload of a datagram, or the whole of a frame.
     pub bytes: &'a [u8],
     /// For a super-frame or super-datagram, the size of each UDP payload in it but the last.
@@ -37,9 +66,9 @@ impl<'a> Packet<'a> {
     }
 
     /// A plain datagram from or to `peer`.
-    pub fn datagram(peer: SocketAddrV4, bytes: &'a [u8]) -> Self {
+    pub fn datagram(peer: impl Into<Peer>, bytes: &'a [u8]) -> Self {
         Self {
-            peer: Some(peer),
+            peer: Some(peer.into()),
             ..Self::frame(bytes)
         }
     }
@@ -49,8 +78,10 @@ impl<'a> Packet<'a> {
     pub fn as_frame(&self, switch: SocketAddrV4, direction: Direction) -> Cow<'a, [u8]> {
         let envelope = match (self.peer, direction) {
             (None, _) => return self.bytes.into(),
-            (Some(peer), Direction::Up) => Envelope::for_datagram(peer, switch),
-            (Some(peer), Direction::Down) => Envelope::for_datagram(switch, peer),
+            (Some(peer), Direction::Up) => Envelope::for_datagram(peer.address, peer.knows(switch)),
+            (Some(peer), Direction::Down) => {
+                Envelope::for_datagram(peer.knows(switch), peer.address)
+            }
         };
         let mut frame = Vec::new();
         envelope.enclose(0, self.bytes, &mut frame);
@@ -98,7 +129,7 @@ pub enum Transmit<'a, 'b> {
     /// UDP frames. The envelope is that of the first, and its lengths are not filled in.
     Frames(&'a Envelope, &'a Batch<'b>),
     /// Datagrams for an ordinary socket to send.
-    Datagrams(SocketAddrV4, &'a Batch<'b>),
+    Datagrams(Peer, &'a Batch<'b>),
 }
 
 impl Transmit<'_, '_> {

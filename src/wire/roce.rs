@@ -117,7 +117,7 @@ impl Opcode {
 }
 
 /// The base transport header.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned, Hash)]
 #[repr(C)]
 pub struct Bth {
     /// The transport and the operation.

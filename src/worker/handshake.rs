@@ -74,6 +74,11 @@ impl Handshake {
         })
     }
 
+    /// Whether anything has come from the switch.
+    pub fn has_heard(&self) -> bool {
+        self.best > 0
+    }
+
     /// When to call [`transmit`](Self::transmit) again.
     pub fn deadline(&self) -> Duration {
         self.due

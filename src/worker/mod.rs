@@ -4,11 +4,11 @@
 mod framing;
 mod handshake;
 mod prober;
+mod stall;
 pub mod stock;
 mod tensor;
 mod window;
 
-use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -18,12 +18,15 @@ use zerocopy::{FromBytes, IntoBytes};
 pub use self::framing::RoceFraming;
 pub use self::handshake::{Handshake, PathProperties};
 use self::prober::Prober;
+pub use self::stall::Stall;
+use self::stall::Watch;
 pub use self::tensor::{Buffers, Tensor};
 use self::window::Window;
 use crate::collective::{Call, Chunk, Collective, Disagreement};
 use crate::reduce::DataType;
+use crate::state::Aside;
 use crate::wire::native::{
-    self, Bitmap, Geometry, Header, Key, Kind, Message, Mismatch, OVERHEAD, Outgoing, Probe, Report,
+    self, Geometry, Header, Key, Kind, Message, Mismatch, OVERHEAD, Outgoing, Probe, Report,
 };
 use crate::wire::{Batch, Hashed, Rank, roce};
 
@@ -36,6 +39,8 @@ pub struct Identity {
     pub rank: Rank,
     /// How many workers the job has.
     pub workers: usize,
+    /// What it shows the switch if its address changes.
+    pub pass: Option<u64>,
 }
 
 /// What a worker has done.
@@ -51,6 +56,8 @@ pub struct Stats {
     pub rejected: u64,
     /// Answers dropped because a copy had come before.
     pub duplicates: u64,
+    /// Times that the host gave an error in place of a packet.
+    pub receive_errors: u64,
 }
 
 impl std::iter::Sum for Stats {
@@ -61,34 +68,8 @@ impl std::iter::Sum for Stats {
             probes: a.probes + b.probes,
             rejected: a.rejected + b.rejected,
             duplicates: a.duplicates + b.duplicates,
+            receive_errors: a.receive_errors + b.receive_errors,
         })
-    }
-}
-
-/// Why a collective is not moving.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stall {
-    /// These other ranks have not sent their part.
-    WaitingFor(Vec<Rank>),
-    /// The switch answers this rank's probes, but its data does not get through.
-    DataLost(Rank),
-    /// Nothing comes from the switch to this rank.
-    Silence(Rank),
-}
-
-impl fmt::Display for Stall {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::WaitingFor(ranks) => write!(out, "waiting for {}", crate::text::Ranks(ranks)),
-            Self::DataLost(rank) => write!(
-                out,
-                "small packets pass between rank {rank} and the switch, but its data does not: check the MTU on the way"
-            ),
-            Self::Silence(rank) => write!(
-                out,
-                "nothing from the switch reaches rank {rank}: check its link, route and firewall"
-            ),
-        }
     }
 }
 
@@ -121,7 +102,7 @@ const RATE_SLACK: Duration = Duration::from_millis(2);
 /// For each collective, [`begin`](Self::begin). Then, until it [`is_done`](Self::is_done):
 /// [`transmit`](Self::transmit), wait for a message or the [`deadline`](Self::deadline), and
 /// [`receive`](Self::receive) what came. Every call gets the same tensor.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Worker {
     identity: Identity,
     geometry: Geometry,
@@ -136,9 +117,10 @@ pub struct Worker {
     rate_limit: Option<u64>,
     paced_until: Duration,
     answered_at: Duration,
-    /// When the latest report came, the probes sent by then, and the ranks that it waited for.
-    reported: Option<(Duration, u32, Bitmap)>,
-    stats: Stats,
+    watch: Aside<Watch>,
+    /// A cookie to echo, which moves this rank's results to its new address.
+    cookie: Option<u64>,
+    stats: Aside<Stats>,
 }
 
 impl Worker {
@@ -161,8 +143,9 @@ impl Worker {
             rate_limit,
             paced_until: Duration::ZERO,
             answered_at: Duration::ZERO,
-            reported: None,
-            stats: Stats::default(),
+            watch: Aside(Watch::default()),
+            cookie: None,
+            stats: Aside(Stats::default()),
         }
     }
 
@@ -173,7 +156,7 @@ impl Worker {
 
     /// What it has done.
     pub fn stats(&self) -> Stats {
-        self.stats
+        *self.stats
     }
 
     /// Says what is wrong if this worker's messages are too small for `call`.
@@ -222,22 +205,18 @@ impl Worker {
 
     /// Why nothing has come since then.
     pub fn stall(&self) -> Stall {
-        let rank = self.identity.rank;
-        // Silence is counted in probes, so that a pause of this process is not taken for it.
-        let is_recent = |&(at, probes, _): &(Duration, u32, Bitmap)| {
-            at >= self.answered_at && self.prober.sent().wrapping_sub(probes) <= 20
-        };
-        let Some((.., waiting_for)) = self.reported.filter(is_recent) else {
-            return Stall::Silence(rank);
-        };
-        let others = waiting_for
-            .iter()
-            .map(|rank| rank as Rank)
-            .filter(|&other| other != rank);
-        match Vec::from_iter(others) {
-            others if others.is_empty() => Stall::DataLost(rank),
-            others => Stall::WaitingFor(others),
-        }
+        self.watch
+            .stall(self.identity.rank, self.geometry.message_size)
+    }
+
+    /// Whether this rank's own packets have not passed for about a second.
+    pub fn is_blocked(&self) -> bool {
+        self.watch.is_blocked()
+    }
+
+    /// Whether they have not for so long that waiting is of no use.
+    pub fn is_cut_off(&self) -> bool {
+        self.watch.is_cut_off()
     }
 
     /// When to call [`transmit`](Self::transmit) even if no message has come.
@@ -283,9 +262,19 @@ impl Worker {
             sequences.clear();
         }
 
+        let Identity {
+            key, rank, pass, ..
+        } = self.identity;
+        let bare = |kind, secret| [Outgoing::new(Header::new(kind, key, rank, secret), &[])];
+        if let Some(cookie) = self.cookie.take() {
+            send(&bare(Kind::Confirm, cookie));
+        }
         // Behind the resends, so that the report says whether they came.
         if !self.window.is_empty() && now >= self.prober.due() {
-            let Identity { key, rank, .. } = self.identity;
+            if let Some(pass) = pass.filter(|_| self.watch.may_have_moved()) {
+                send(&bare(Kind::Hello, pass));
+            }
+            self.watch.probed();
             let probe = Probe {
                 id: self.prober.send(now).into(),
                 horizon: self.horizon.into(),
@@ -317,7 +306,9 @@ impl Worker {
         sequences: &[u64],
         send: &mut impl FnMut(&[Outgoing<'_>]),
     ) {
-        let Identity { key, rank, workers } = self.identity;
+        let Identity {
+            key, rank, workers, ..
+        } = self.identity;
         if tensor.is_staged() {
             self.staging.resize(Batch::MAX_LEN, 0);
         }
@@ -368,6 +359,11 @@ impl Worker {
                         .and_then(Disagreement::decode)
                         .map_or(Ok(None), Err)?
                 }
+                Kind::Challenge if self.watch.may_have_moved() && message.body.is_empty() => {
+                    self.cookie = Some(message.header.sequence.get());
+                    self.prober.hasten();
+                    Some(())
+                }
                 // Late copies from the handshake.
                 Kind::Challenge | Kind::Welcome => Some(()),
                 _ => None,
@@ -385,7 +381,9 @@ impl Worker {
         answer: &Message<'_>,
         tensor: &mut Tensor<'_>,
     ) -> Option<()> {
-        let Identity { key, rank, workers } = self.identity;
+        let Identity {
+            key, rank, workers, ..
+        } = self.identity;
         let (sequence, serial) = (answer.header.sequence.get(), answer.header.rank.get());
         if !self.window.is_unanswered(sequence) {
             self.stats.duplicates += 1;
@@ -408,6 +406,7 @@ impl Worker {
         }
         self.window.answer(sequence);
         self.answered_at = now;
+        self.watch.progress();
         if self.window.is_empty() {
             self.prober.rest();
         }
@@ -449,7 +448,9 @@ impl Worker {
             && base + self.geometry.slots as u64 > self.window.base()
             && !self.window.is_empty()
         {
-            self.reported = Some((now, probes, report.waiting_for));
+            let is_owed_answers = report.horizon != self.window.answered() as u16;
+            let is_losing = is_owed_answers || !report.missing.is_empty();
+            self.watch.report(is_losing, &report.waiting_for);
             self.sent_up_to(now, report.horizon.get());
         }
         Some(())

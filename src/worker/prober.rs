@@ -47,6 +47,11 @@ impl Prober {
         self.lossy_until = now + LOSS_MEMORY;
     }
 
+    /// The path has been mended, so no probe is under way: ask at once.
+    pub fn hasten(&mut self) {
+        (self.urgent, self.outstanding) = (true, None);
+    }
+
     /// Nothing is unanswered.
     pub fn rest(&mut self) {
         (self.urgent, self.outstanding) = (false, None);

@@ -5,7 +5,7 @@ use crate::reduce;
 use crate::wire::Rank;
 
 /// The memory that a collective reads and writes.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub enum Buffers<'a> {
     /// One block, which the result replaces: for allreduce, reduce and broadcast.
     InPlace(&'a mut [u8]),
@@ -14,7 +14,7 @@ pub enum Buffers<'a> {
 }
 
 /// A call and the memory that one rank gives it, checked against each other.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub struct Tensor<'a> {
     call: Call,
     rank: Rank,

@@ -48,6 +48,11 @@ impl Window {
         self.next
     }
 
+    /// How many answers have come.
+    pub fn answered(&self) -> u64 {
+        self.next - self.in_flight as u64
+    }
+
     pub fn is_empty(&self) -> bool {
         self.in_flight == 0
     }

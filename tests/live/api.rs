@@ -164,3 +164,41 @@ fn cancelling_ends_the_job_for_all() {
     assert_eq!(errors[0], Error::Interrupted);
     assert_eq!(errors[1].to_string(), "rank 0 failed: interrupted");
 }
+
+#[test]
+fn a_call_that_one_rank_was_refused_is_a_mismatch_for_all() {
+    let refusals: [fn(&mut Group) -> Result<(), Error>; 4] = [
+        |group| group.allreduce(&mut [1f32], Op::Xor),
+        |group| group.broadcast(&mut [1u8], 1 << 16),
+        |group| group.start_allreduce(vec![1f32], Op::Xor).wait().map(drop),
+        |group| {
+            group
+                .start(|_| Err(Error::Invalid("no data".into())))
+                .wait()
+        },
+    ];
+    for refuse in refusals {
+        let errors = on_loopback(3, |mut group| {
+            assert!(matches!(refuse(&mut group), Err(Error::Invalid(_))));
+            check_sum(&mut group, 10);
+            if group.rank() == 1 {
+                refuse(&mut group).unwrap_err();
+            }
+            group.allreduce(&mut [1], Op::Sum)
+        });
+        for error in errors {
+            assert!(matches!(error, Err(Error::Mismatch(_))), "{error:?}");
+        }
+    }
+}
+
+#[test]
+fn started_work_that_fails_by_itself_ends_the_job() {
+    let errors = on_loopback(2, |mut group| {
+        if group.rank() == 0 {
+            drop(group.start(|_| Err::<(), _>(Error::Io("no file".into()))));
+        }
+        group.barrier().unwrap_err().to_string()
+    });
+    assert_eq!(errors, ["no file", "rank 0 failed: no file"]);
+}

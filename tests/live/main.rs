@@ -7,3 +7,4 @@ mod common;
 mod demo;
 mod fast_path;
 mod harness;
+mod paths;

@@ -160,7 +160,9 @@ def test_the_others_learn_how_a_process_ended(switch, ending, status, text):
 
 def test_ctrl_c_stops_a_join():
     with aggswitch.Switch() as switch:
-        program = f"import aggswitch; aggswitch.Group({switch.address!r}, rank=0, workers=2)"
+        program = (
+            f"import aggswitch; aggswitch.Group({switch.address!r}, job='a', rank=0, workers=2)"
+        )
         with started(sys.executable, "-c", program) as process:
             while not switch.has_jobs() and process.poll() is None:
                 time.sleep(0.01)
@@ -190,3 +192,30 @@ def test_the_command_is_installed():
 def test_examples(example, transport, text):
     command = ["--workers=3", "--", sys.executable, EXAMPLES / example]
     assert in_lab(*command, AGGSWITCH_TRANSPORT=transport).count(text) == 3
+
+
+@pytest.mark.parametrize(
+    "refuse",
+    [
+        lambda group: group.allreduce("text"),
+        lambda group: group.allreduce(np.ones(1), "mean"),
+        lambda group: group.allreduce(np.ones(1), "xor"),
+        lambda group: group.allreduce(np.ones(1), out=bytes(8)),
+        lambda group: group.reduce_scatter(np.ones(3)),
+        lambda group: group.broadcast(np.ones(1), root=-1),
+        lambda group: group.barrier(1),
+    ],
+)
+def test_a_refused_call_counts(switch, refuse):
+    def work(group):
+        # Whichever layer refuses a call, it counts once.
+        with pytest.raises((ValueError, TypeError)):
+            refuse(group) if group.rank else group.allreduce(np.ones(1), "and")
+        assert group.allreduce(np.ones(1)) == 2
+        if group.rank == 0:
+            with pytest.raises((ValueError, TypeError)):
+                refuse(group)
+        with pytest.raises(aggswitch.MismatchError, match="rank 0 called .* wrong argument"):
+            group.allreduce(np.ones(1))
+
+    on_ranks(switch, 2, work)

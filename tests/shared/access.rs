@@ -172,3 +172,74 @@ fn keys_and_secrets_stay_out_of_status_metrics_and_logs() {
         assert!(!shown.contains(&secret));
     }
 }
+
+#[test]
+fn another_user_neither_captures_nor_injects_faults_nor_joins_a_job() {
+    use std::os::unix::process::CommandExt;
+    if !rustix::process::geteuid().is_root() {
+        return crate::common::skip("only root can be two users");
+    }
+    // Where the other user can run it.
+    let folder = tempfile::tempdir().unwrap();
+    let program = folder.path().join("aggswitch");
+    std::fs::copy(env!("CARGO_BIN_EXE_aggswitch"), &program).unwrap();
+    let everyone = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+    std::fs::set_permissions(&folder, everyone).unwrap();
+    let by = |user, args: &[&str]| {
+        let mut command = std::process::Command::new(&program);
+        command.args(args).uid(user).env("AGGSWITCH_TIMEOUT", "5s");
+        // A child that another test is starting may still hold the copy open.
+        eventually(|| std::process::Command::new(&program).output().ok());
+        command
+    };
+    let switch = Switch::from(&mut by(1001, &["run", "--json", "--listen=127.0.0.1:0"]));
+    let at = format!("--switch={}", switch.address);
+    let complaint = |user, args: &[&str]| {
+        let output = by(user, args).arg(&at).output().unwrap();
+        (!output.status.success()).then(|| String::from_utf8(output.stderr).unwrap())
+    };
+    for args in [
+        &["faults", "loss=0"][..],
+        &["capture", "--output=/dev/null", "--count=0"],
+    ] {
+        assert!(
+            complaint(1002, args)
+                .unwrap()
+                .contains("only its own user and root")
+        );
+        assert_eq!([complaint(1001, args), complaint(0, args)], [None, None]);
+    }
+    assert_eq!(complaint(1002, &["status"]), None);
+
+    let _first = raw::Rank::admitted(switch.address, joining("job", 0, 2));
+    let second = ["bench", "barrier", "--job=job", "--rank=1", "--workers=2"];
+    assert!(complaint(1002, &second).unwrap().contains("another user's"));
+}
+
+#[test]
+fn idle_connections_keep_no_job_out_and_are_closed() {
+    use std::io::Read;
+    let _turn = keep_deadlines();
+    let switch = Switch::start(&["--metrics=127.0.0.1:0"]);
+    let (current, maximum) = (Some(128), Some(128));
+    let pid = rustix::process::Pid::from_child(&switch.process.child);
+    let limit = rustix::process::Rlimit { current, maximum };
+    rustix::process::prlimit(Some(pid), rustix::process::Resource::Nofile, limit).unwrap();
+    let mut resting = join(switch.address, "resting", 2);
+
+    let doors = [switch.address, switch.metrics.unwrap()]
+        .into_iter()
+        .cycle();
+    let idle = Vec::from_iter(
+        doors
+            .take(300)
+            .map(|at| std::net::TcpStream::connect(at).unwrap()),
+    );
+    a_job_succeeds(switch.address, "new");
+    for mut stream in idle {
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let end = stream.read_to_end(&mut Vec::new());
+        assert!(!end.is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
+    }
+    each(&mut resting, |group| check_sum(group, 10));
+}

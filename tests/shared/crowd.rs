@@ -108,7 +108,7 @@ fn sixteen_jobs_are_exact_under_a_flood_of_malformed_frames_and_wrong_keys() {
         cable.write_all(&[&length[..], &frame].concat()).unwrap();
     };
     let floods: Vec<Box<dyn FnMut() + Send>> = vec![
-        wrong_keys(SocketLink::udp(udp, false, None, 0).unwrap()),
+        wrong_keys(SocketLink::udp(udp, None, 0).unwrap()),
         wrong_keys(SocketLink::roce(switch, FIRST_QPN, Fabric::default(), None).unwrap()),
         Box::new(malformed),
     ];

@@ -120,3 +120,48 @@ fn a_live_rank_is_awaited_until_the_timeout_and_then_named() {
         assert!(error.contains("after 4s: waiting for rank 2"), "{error}");
     }
 }
+
+#[test]
+fn a_group_that_aborts_between_collectives_tells_the_others() {
+    let server = aggswitch::Server::on_loopback().unwrap();
+    let mut groups = join(server.address(), "job", 2);
+    groups[0].canceller().abort("the disk is full");
+    groups[1].set_timeout(Duration::from_secs(10)).unwrap();
+    let error = groups[1].barrier().unwrap_err();
+    assert_eq!(error.to_string(), "rank 0 failed: the disk is full");
+}
+
+#[test]
+fn a_data_thread_that_dies_ends_the_jobs_of_its_switch() {
+    let server = aggswitch::Server::on_loopback().unwrap();
+    let mut group = join(server.address(), "job", 1).remove(0);
+    server.control().data.engines[0].send(|_| panic!("as if by a bug"));
+    eventually(|| server.has_failed().then_some(()));
+    group.set_timeout(Duration::from_secs(10)).unwrap();
+    let error = group.barrier().unwrap_err().to_string();
+    assert!(error.contains("a data thread stopped"), "{error}");
+}
+
+#[test]
+fn a_rank_that_comes_just_after_its_job_failed_is_told_and_a_rerun_is_not() {
+    let _turn = keep_deadlines();
+    let server = aggswitch::Server::on_loopback().unwrap();
+    let alone = |job, rank, milliseconds| {
+        let mut config = named(server.address(), job, rank, 2);
+        config.timeout = Duration::from_millis(milliseconds);
+        aggswitch::Group::join(&config)
+    };
+    assert!(alone("late", 0, 300).is_err() && alone("rerun", 0, 300).is_err());
+    let error = alone("late", 1, 20_000).unwrap_err();
+    assert!(matches!(error, Error::Peer { rank: 0, .. }), "{error}");
+    assert!(
+        error
+            .to_string()
+            .contains("before this rank came: rank 0 failed: timed out")
+    );
+
+    crate::harness::ranks(2, |rank| {
+        std::thread::sleep(Duration::from_secs(1 - rank as u64));
+        alone("rerun", rank, 20_000).unwrap().barrier().unwrap();
+    });
+}

@@ -10,6 +10,7 @@ mod death;
 #[path = "../live/harness.rs"]
 mod harness;
 mod mutation;
+mod outputs;
 mod processes;
 mod raw;
 mod reports;

@@ -106,6 +106,12 @@ impl Process {
         Self { child, log }
     }
 
+    /// Takes over a child whose outputs the test has chosen.
+    pub fn adopt(child: Child) -> Self {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        Self { child, log }
+    }
+
     /// A rank that runs allreduces for much longer than any test.
     pub fn rank(switch: SocketAddrV4, job: &str, rank: usize, workers: usize) -> Self {
         let mut command = aggswitch(&["bench", "allreduce", "--sizes=1MiB", "--time=10m"]);

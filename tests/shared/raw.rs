@@ -26,8 +26,8 @@ pub fn joining(job: &str, rank: u32, workers: u32) -> Join {
         job: job.into(),
         rank,
         workers,
-        secret: Vec::new(),
         stripe: "switch 1 of weights [1]".into(),
+        ..Join::default()
     }
 }
 

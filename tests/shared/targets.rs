@@ -192,8 +192,9 @@ pub fn job(data: &[u8]) -> bool {
             return false;
         };
         job.register(rank, None);
-        job.bind(rank, Path::Socket(peer(rank)));
+        job.bind(rank, Path::Socket(peer(rank).into()));
         let identity = Identity {
+            pass: None,
             key,
             rank,
             workers: 3,

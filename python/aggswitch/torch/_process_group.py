@@ -16,7 +16,8 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from .. import _exit
 from .._errors import Error, PeerError, SwitchError
-from .._group import Group, Op, Wire
+from .._group import Group, Op, Wire, counted
+from .._native import Member, in_default_float_mode
 from . import _lists
 from ._rendezvous import Meeting, meet
 from ._work import DONE, StagedReceive, Work
@@ -58,7 +59,7 @@ def _collective(method: Callable[..., Work]) -> Any:
             return method(self, *args, **kwargs)
         return getattr(dist.ProcessGroup, method.__name__)(self, *args, **kwargs)
 
-    return call
+    return counted(call)
 
 
 class ProcessGroup(dist.ProcessGroup):
@@ -77,7 +78,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._timeout = timeout.total_seconds()
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._meeting = meeting = meet(store, rank, size, timeout)
-        self._gloo = _make_gloo(meeting, rank, size, timeout)
+        self._gloo = in_default_float_mode(lambda: _make_gloo(meeting, rank, size, timeout))
         # PyTorch keeps a group's name in a backend, and asks one about devices.
         self._set_default_backend(self.BackendType.CUSTOM)
         for device in ("cpu", "cuda"):
@@ -86,16 +87,15 @@ class ProcessGroup(dist.ProcessGroup):
             _exit.keep_shard(meeting.shard, self._timeout)
         # Last, so that no rank goes on, and perhaps ends the store, while another still reads it.
         try:
-            self._group = Group(
-                ",".join(meeting.owners) or None,
-                job=meeting.job,
-                rank=rank,
-                workers=size,
-                transport="udp" if meeting.owners else None,
-                token=meeting.token,
-                secret=meeting.secret,
-                timeout=self._timeout,
+            switches, transport = (
+                (",".join(meeting.owners), "udp") if meeting.owners else (None, None)
             )
+            credentials = (meeting.token, meeting.secret)
+            member = Member(
+                switches, meeting.job, rank, size, transport, *credentials, self._timeout, True
+            )
+            self._group = Group.__new__(Group)
+            self._group._adopt(member)
         except BaseException:
             self._retire_shard()
             raise
@@ -264,7 +264,7 @@ class ProcessGroup(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
-        staged = _only(tensors).detach().cpu().contiguous()
+        staged = _only(tensors).detach().resolve_conj().resolve_neg().cpu().contiguous()
         return cast(dist.Work, self._gloo.send([staged], dstRank, tag))
 
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> dist.Work:
@@ -272,6 +272,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
         return _receive(_only(tensors), lambda into: self._gloo.recv_anysource([into], tag))
+
+    def _count(self, error: BaseException) -> None:
+        self._group._count(error)
 
     def _allreduce_sparse(self, tensor: Tensor, op: object) -> None:
         self._group.barrier()
@@ -291,7 +294,7 @@ class ProcessGroup(dist.ProcessGroup):
             return DONE
         # The caller may change its lists, or point its tensors elsewhere, before the turn comes.
         seen: list[Tensor] = []
-        task = functools.partial(self._attempt, run, _alias(list(args), seen))
+        task = functools.partial(self._attempt_in_turn, run, _alias(list(args), seen))
         if device := next((t.device for t in (*seen, *outputs) if t.is_cuda), None):
             ready = torch.cuda.current_stream(device).record_event()
             task = functools.partial(self._on_side_stream, device, ready, task)
@@ -302,6 +305,14 @@ class ProcessGroup(dist.ProcessGroup):
             run(*args)
         except (SwitchError, PeerError) as error:
             self._blame(error)
+
+    def _attempt_in_turn(self, run: Callable[..., object], args: Any) -> None:
+        try:
+            self._attempt(run, args)
+        except (ValueError, TypeError) as error:
+            self._count(error)
+            error._is_harmless = True  # type: ignore[union-attr]
+            raise
 
     def _blame(self, error: Error) -> NoReturn:
         """Raises `error`, or if it is the loss of an embedded shard, the loss of the shard's rank."""
@@ -388,7 +399,7 @@ def _alias(item: Any, seen: list[Tensor]) -> Any:
 
 
 def _receive(tensor: Tensor, post: Callable[[Tensor], dist.Work]) -> dist.Work:
-    if tensor.is_cpu and tensor.is_contiguous():
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()):
         return post(tensor)
     staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     return StagedReceive(post(staged), staged, tensor)

@@ -59,7 +59,9 @@ def meet(store: Store, rank: int, size: int, timeout: timedelta) -> Meeting:
         # On the master, its own name often stands for a loopback address.
         address = _address_toward(plan["landmark"])
     store = PrefixStore(plan["job"], store)
-    meeting = Meeting(plan["job"], plan["secret"], store, address, plan["token"], {}, None)
+    # With a secret of the user's, reading the store is not enough to join.
+    secret = plan["secret"] + os.environ.get("AGGSWITCH_JOB_SECRET", "").strip()
+    meeting = Meeting(plan["job"], secret, store, address, plan["token"], {}, None)
     if rank in plan["owners"]:
         if address is None:
             raise Error(f"rank {rank} has no IPv4 route to the other hosts: set AGGSWITCH")

@@ -6,6 +6,7 @@
 //! as a socket would.
 
 use std::hint::black_box;
+use std::io::Write;
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
@@ -48,8 +49,9 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         u32::from(args.workers) * u32::from(args.jobs) <= 8192,
         "at most 8,192 workers in all"
     );
+    let mut out = std::io::stdout();
     if !args.json {
-        println!("payload  workers  jobs  Gbit/s   limit  of limit");
+        writeln!(out, "payload  workers  jobs  Gbit/s   limit  of limit")?;
     }
     for &payload in &args.payloads {
         ensure!(
@@ -64,10 +66,13 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
                 "payload": payload, "workers": workers, "jobs": jobs,
                 "gbps": gbps, "limit_gbps": limit, "fraction_of_limit": fraction, "verified": true,
             });
-            println!("{row}");
+            writeln!(out, "{row}")?;
         } else {
             let percent = 100.0 * fraction;
-            println!("{payload:7}  {workers:7}  {jobs:4}  {gbps:6.1}  {limit:6.1}  {percent:7.0}%");
+            writeln!(
+                out,
+                "{payload:7}  {workers:7}  {jobs:4}  {gbps:6.1}  {limit:6.1}  {percent:7.0}%"
+            )?;
         }
     }
     Ok(0)
@@ -106,6 +111,7 @@ fn add_job(switch: &mut Switch, id: u64, workers: u16, geometry: Geometry) -> Ve
         job.bind(rank, Path::Roce { host, vlan: None });
         job.set_batches(rank, true);
         let identity = Identity {
+            pass: None,
             key,
             rank,
             workers: workers.into(),

@@ -4,6 +4,7 @@ mod bridged;
 mod pattern;
 mod simulated;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -80,6 +81,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     ensure!(args.loss <= 0.5, "the demo takes a loss of at most 50%");
     let sample = format!("aggswitch-demo-{:08x}.pcap", fastrand::u32(..));
     let sample = (!args.json).then(|| std::env::temp_dir().join(sample));
+    let mut out = super::output::results(args.pcap.as_deref(), &[])?;
     let plan = Plan {
         pattern: Pattern::new(size, workers),
         workers,
@@ -126,14 +128,21 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
             "rack": if why_not.is_none() { "bridge" } else { "in-process" },
             "pcap": plan.capture.as_ref().map(|path| path.to_string_lossy()),
         });
-        println!("{result}");
+        writeln!(out, "{result}")?;
     } else {
-        print(&plan, &outcome, why_not, median, gbps);
+        print(&mut out, &plan, &outcome, why_not, median, gbps)?;
     }
     Ok(u8::from(!outcome.verified))
 }
 
-fn print(plan: &Plan, outcome: &Outcome, why_not: Option<String>, median: Duration, gbps: f64) {
+fn print(
+    out: &mut impl Write,
+    plan: &Plan,
+    outcome: &Outcome,
+    why_not: Option<String>,
+    median: Duration,
+    gbps: f64,
+) -> std::io::Result<()> {
     let workers = match plan.workers {
         1 => "1 worker".into(),
         count => format!("{count} workers"),
@@ -144,35 +153,50 @@ fn print(plan: &Plan, outcome: &Outcome, why_not: Option<String>, median: Durati
         "UDP"
     };
     match why_not {
-        None => println!(
+        None => writeln!(
+            out,
             "Rack:     the switch and {workers}, each in a network namespace, on a Linux bridge"
-        ),
-        Some(why) => println!(
+        )?,
+        Some(why) => writeln!(
+            out,
             "Rack:     the switch and {workers} in one process with no kernel network, {why}"
-        ),
+        )?,
     }
     let (size, dtype) = (format_size(plan.size), plan.pattern.dtype());
-    println!(
+    writeln!(
+        out,
         "Ran:      an allreduce of {size} of {dtype} from each worker, summed in the switch, over {frames}"
-    );
+    )?;
     if plan.loss > 0.0 {
         let (percent, resent) = (100.0 * plan.loss, outcome.resent);
-        println!("Loss:     {percent:.1}% of packets dropped each way; {resent} were sent again");
+        writeln!(
+            out,
+            "Loss:     {percent:.1}% of packets dropped each way; {resent} were sent again"
+        )?;
     }
     match outcome.verified {
-        true => println!("Checked:  every element of the sum is exact on every worker"),
-        false => println!("Checked:  THE SUM IS WRONG"),
+        true => writeln!(
+            out,
+            "Checked:  every element of the sum is exact on every worker"
+        )?,
+        false => writeln!(out, "Checked:  THE SUM IS WRONG")?,
     }
-    println!(
+    writeln!(
+        out,
         "Time:     {median:.2?} (median of {}), which is {gbps:.2} Gbit/s to and from each worker",
         plan.rounds
-    );
+    )?;
     if let Some(path) = &plan.capture {
         let path = crate::text::printable(&path.to_string_lossy());
-        println!(
+        writeln!(
+            out,
             "Capture:  {path} holds an allreduce of {}",
             format_size(plan.first_size)
-        );
-        println!("          Open it with `aggswitch inspect` or Wireshark.");
+        )?;
+        writeln!(
+            out,
+            "          Open it with `aggswitch inspect` or Wireshark."
+        )?;
     }
+    Ok(())
 }

@@ -10,6 +10,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 use crate::control::Control;
+use crate::control::door::Hold;
 use crate::control::proto::{CaptureRequest, CapturedFrame, CapturedFrames};
 
 /// The frames that may wait for a caller: 144 MiB of the longest messages.
@@ -22,6 +23,7 @@ pub(super) type Frames = ReceiverStream<Result<CapturedFrames, Status>>;
 /// Taps every data thread until `requests` closes. `None` if a thread has stopped.
 pub(super) async fn start(
     control: &Control,
+    hold: Hold,
     mut requests: Streaming<CaptureRequest>,
 ) -> Option<Frames> {
     let (taps, mut backlog) = mpsc::channel(BACKLOG);
@@ -45,6 +47,7 @@ pub(super) async fn start(
 
     let (replies, stream) = mpsc::channel(1);
     tokio::spawn(async move {
+        let _hold = hold;
         tracing::info!("a capture began");
         let (mut frames, mut is_over) = (Vec::new(), false);
         loop {

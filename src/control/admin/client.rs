@@ -23,7 +23,7 @@ use crate::text::printable;
 /// How long a switch may take to answer.
 const PATIENCE: Duration = Duration::from_secs(15);
 
-/// A connection to a switch's administration. Its calls block.
+/// A switch's administration. Its calls block, and each has a connection of its own.
 ///
 /// ```
 /// use aggswitch::control::admin::Admin;
@@ -36,7 +36,6 @@ const PATIENCE: Duration = Duration::from_secs(15);
 pub struct Admin {
     address: SocketAddrV4,
     token: Option<Secret>,
-    client: AdminClient<Channel>,
     runtime: Runtime,
 }
 
@@ -50,16 +49,18 @@ pub struct CaptureTotals {
 }
 
 impl Admin {
-    /// Connects to the switch at `address`.
+    /// That of the switch at `address`.
     pub fn connect(address: SocketAddrV4, token: Option<Secret>) -> io::Result<Self> {
-        let runtime = crate::control::runtime()?;
-        let channel = runtime.block_on(client::connect(address))?;
         Ok(Self {
             address,
             token,
-            client: AdminClient::new(channel).max_decoding_message_size(usize::MAX),
-            runtime,
+            runtime: crate::control::runtime()?,
         })
+    }
+
+    fn client(&self) -> io::Result<AdminClient<Channel>> {
+        let channel = self.runtime.block_on(client::connect(self.address))?;
+        Ok(AdminClient::new(channel).max_decoding_message_size(usize::MAX))
     }
 
     fn error(&self, status: &Status) -> io::Error {
@@ -80,7 +81,7 @@ impl Admin {
     /// The switch as it is now.
     pub fn status(&self) -> io::Result<SwitchStatus> {
         let request = Secret::request(self.token.as_ref(), StatusRequest {});
-        let reply = self.call(self.client.clone().status(request))?;
+        let reply = self.call(self.client()?.status(request))?;
         let status = serde_json::from_str(&reply.json).map_err(io::Error::from);
         status.explain("reading the status of a switch of another version")
     }
@@ -98,7 +99,7 @@ impl Admin {
 
     fn exchange_faults(&self, replacement: Option<FaultRules>) -> io::Result<FaultRules> {
         let request = Secret::request(self.token.as_ref(), FaultsRequest { replacement });
-        self.call(self.client.clone().faults(request))
+        self.call(self.client()?.faults(request))
     }
 
     /// Writes what the switch receives and sends to `path`, until there are `most` frames or `stop`
@@ -111,7 +112,7 @@ impl Admin {
     ) -> io::Result<CaptureTotals> {
         let (open, requests) = mpsc::channel::<CaptureRequest>(1);
         let request = Secret::request(self.token.as_ref(), ReceiverStream::new(requests));
-        let mut stream = self.call(self.client.clone().capture(request))?;
+        let mut stream = self.call(self.client()?.capture(request))?;
         let writing = format!("writing {}", path.display());
         let mut file = Writer::create(path).explain(&writing)?;
         let mut totals = CaptureTotals::default();

@@ -2,36 +2,33 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
 use hyper::server::conn::http1;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use tokio::net::{TcpListener, TcpStream};
 
+use crate::control::Control;
 use crate::control::access::Caller;
-use crate::control::{Control, accept};
-use crate::port::fork::Unshared;
+use crate::control::door::{Door, Stream};
 use crate::status::metrics;
 
-/// How long a connection may last. Each carries one scrape.
-const SCRAPE_TIMEOUT: Duration = Duration::from_secs(30);
-
-pub(in crate::control) async fn serve(control: Arc<Control>, listener: Unshared<TcpListener>) {
+pub(in crate::control) async fn serve(control: Arc<Control>, mut door: Door) {
     loop {
-        let connection = answer(Arc::clone(&control), accept(&listener).await);
-        tokio::spawn(tokio::time::timeout(SCRAPE_TIMEOUT, connection));
+        tokio::spawn(answer(Arc::clone(&control), door.accept().await));
     }
 }
 
-async fn answer(control: Arc<Control>, stream: Unshared<TcpStream>) {
-    let ends = (stream.peer_addr().ok(), stream.local_addr().ok());
+async fn answer(control: Arc<Control>, stream: Stream) {
+    let connection = Arc::clone(&stream.connection);
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
         let shown = request.headers().get(AUTHORIZATION);
         let token = shown.and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-        let caller = Caller::new(ends, token.map(Vec::from));
+        let caller = Caller {
+            connection: Arc::clone(&connection),
+            token: token.map(Vec::from),
+        };
         let is_scrape = request.method() == Method::GET && request.uri().path() == "/metrics";
         let control = Arc::clone(&control);
         async move { Ok::<_, Infallible>(respond(&control, &caller, is_scrape).await) }

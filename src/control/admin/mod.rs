@@ -44,8 +44,9 @@ impl admin_server::Admin for Service {
         &self,
         request: Request<Streaming<CaptureRequest>>,
     ) -> Result<Response<Self::CaptureStream>, Status> {
-        self.0.check_operator(&Caller::of(&request))?;
-        let frames = capture::start(&self.0, request.into_inner()).await;
+        let caller = Caller::of(&request);
+        self.0.check_operator(&caller)?;
+        let frames = capture::start(&self.0, caller.connection.hold(), request.into_inner()).await;
         frames.map(Response::new).ok_or_else(stopped)
     }
 

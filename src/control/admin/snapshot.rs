@@ -7,7 +7,8 @@ use crate::control::Control;
 use crate::control::proto::FaultRules;
 use crate::server::Engine;
 use crate::status::{
-    self, Dropped, FailedJob, Job, Member, Port, SEND_REFUSED, SOCKET_OVERFLOW, SwitchStatus,
+    self, Dropped, FailedJob, Job, Member, Port, RECEIVE_ERROR, SEND_REFUSED, SOCKET_OVERFLOW,
+    SwitchStatus,
 };
 use crate::switch::JobId;
 
@@ -75,16 +76,22 @@ impl Control {
         }
 
         let totals = |_, engine: &mut Engine| {
-            let refusals = engine.port.refusals();
-            let refusal = refusals.latest.as_ref().map(ToString::to_string);
-            let counters = engine.switch.counters().clone();
-            (counters, engine.port.overflows(), refusals.packets, refusal)
+            let errors = [engine.port.refusals(), engine.port.receive_errors()];
+            let latest = errors.map(|errors| errors.latest.as_ref().map(ToString::to_string));
+            let counts = [
+                engine.port.overflows(),
+                errors[0].packets,
+                errors[1].packets,
+            ];
+            (engine.switch.counters().clone(), counts, latest)
         };
-        let mut kernel = [(SOCKET_OVERFLOW, 0), (SEND_REFUSED, 0)];
-        for (counters, overflows, refused, refusal) in self.data.ask_all(totals).await? {
+        let mut kernel = [(SOCKET_OVERFLOW, 0), (SEND_REFUSED, 0), (RECEIVE_ERROR, 0)];
+        for (counters, counts, [refusal, receive_error]) in self.data.ask_all(totals).await? {
             status.counters += &counters;
-            kernel[0].1 += overflows;
-            kernel[1].1 += refused;
+            for ((_, total), count) in kernel.iter_mut().zip(counts) {
+                *total += count;
+            }
+            status.receive_error = status.receive_error.or(receive_error);
             status.refusal = status.refusal.or(refusal);
         }
 
@@ -94,7 +101,7 @@ impl Control {
             id: failure.id,
             name: failure.name.clone(),
             seconds_ago: since(failure.at),
-            reason: failure.reason.clone(),
+            reason: failure.ended.reason.clone(),
         });
         status.failed = failed.collect();
         drop(registry);
@@ -121,7 +128,8 @@ impl Control {
         if let Some(job) = registry.job(id) {
             let members = job.members.iter().map(|member| {
                 member.as_ref().map(|member| Member {
-                    address: member.address,
+                    address: Some(member.address),
+                    blocked: member.blocked.clone(),
                     seconds: since(member.joined),
                     ready: member.ready.is_some(),
                     left: member.has_left(),

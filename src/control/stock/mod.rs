@@ -16,6 +16,7 @@ use self::proto::*;
 use self::rendezvous::Rendezvous;
 use self::session::{Registration, Sessions};
 use super::Control;
+use super::door::Hold;
 use crate::switch::stock::StockTransport;
 use crate::wire::{Host, Mac};
 
@@ -42,6 +43,12 @@ pub(super) fn add_services(routes: &mut RoutesBuilder, control: &Arc<Control>) {
 
 /// A caller is known only by its connection.
 type Caller = Option<SocketAddr>;
+
+/// Who makes a call, whose connection stays open until it is answered.
+fn caller<T>(request: &Request<T>) -> (Caller, Hold) {
+    let connection = super::access::Caller::of(request).connection;
+    (Some(connection.peer.into()), connection.hold())
+}
 
 #[derive(Default)]
 struct State {
@@ -97,7 +104,7 @@ impl Session for Service {
         &self,
         request: Request<RdmaSessionRequest>,
     ) -> Result<Response<RdmaSessionResponse>, Status> {
-        let (caller, request) = (request.remote_addr(), request.into_inner());
+        let ((caller, _hold), request) = (caller(&request), request.into_inner());
         let registration = Registration {
             rank: request.rank,
             workers: request.num_workers,
@@ -126,7 +133,7 @@ impl Session for Service {
         &self,
         request: Request<UdpSessionRequest>,
     ) -> Result<Response<UdpSessionResponse>, Status> {
-        let (caller, request) = (request.remote_addr(), request.into_inner());
+        let ((caller, _hold), request) = (caller(&request), request.into_inner());
         let registration = Registration {
             rank: request.rank,
             workers: request.num_workers,
@@ -152,13 +159,12 @@ impl sync_server::Sync for Service {
         &self,
         request: Request<BroadcastRequest>,
     ) -> Result<Response<BroadcastResponse>, Status> {
+        let (caller, _hold) = caller(&request);
         let value = {
             let mut state = self.state()?;
             // A join starts here, so whatever this connection was before is over.
-            state.sessions.forget(request.remote_addr());
-            state
-                .rendezvous
-                .broadcast(request.remote_addr(), request.get_ref())?
+            state.sessions.forget(caller);
+            state.rendezvous.broadcast(caller, request.get_ref())?
         };
         let value = value
             .await
@@ -170,10 +176,11 @@ impl sync_server::Sync for Service {
         &self,
         request: Request<BarrierRequest>,
     ) -> Result<Response<BarrierResponse>, Status> {
+        let (caller, _hold) = caller(&request);
         let passed = self
             .state()?
             .rendezvous
-            .barrier(request.remote_addr(), request.get_ref().num_workers)?;
+            .barrier(caller, request.get_ref().num_workers)?;
         passed
             .await
             .map_err(|_| Status::cancelled("the switch is stopping"))??;

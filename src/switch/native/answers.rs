@@ -1,14 +1,30 @@
 //! A collective as a function from a slot's requests to its answers, which are kept for resends.
 
-use std::ops::Range;
+use std::fmt::Debug;
+use std::hash::{Hash, Hasher};
+use std::ops::{DerefMut, Range};
 
 use crate::collective::{Chunk, Collective};
 use crate::reduce;
 use crate::wire::native::{self, HEADER_LEN, Header, OVERHEAD};
 use crate::wire::{Hashed, Rank};
 
+/// Memory that stays in place for as long as a job holds it.
+pub type Pages = Box<dyn Bytes>;
+
+/// What [`Pages`] are made of.
+pub trait Bytes: DerefMut<Target = [u8]> + Debug + Send {}
+
+impl Hash for dyn Bytes {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self[..].hash(state);
+    }
+}
+
+impl<T: DerefMut<Target = [u8]> + Debug + Send> Bytes for T {}
+
 /// What a slot's latest round gave.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 struct Answer {
     chunk: Option<Chunk>,
     serial: u16,
@@ -19,17 +35,17 @@ struct Answer {
 }
 
 /// The latest answers of every slot of a job, sealed and ready to send.
-#[derive(Clone, Debug)]
+#[derive(Debug, Hash)]
 pub(super) struct Answers {
     workers: usize,
     stride: usize,
     /// For each slot, the message that ranks share. Full ones lie end to end, as on the wire.
-    shared: Vec<u8>,
+    shared: Pages,
     slots: Vec<Answer>,
 }
 
 impl Answers {
-    pub fn new(workers: usize, slots: usize, body_size: usize) -> Self {
+    pub fn new(workers: usize, slots: usize, body_size: usize, shared: Pages) -> Self {
         let answer = Answer {
             chunk: None,
             serial: 0,
@@ -40,7 +56,7 @@ impl Answers {
         Self {
             workers,
             stride,
-            shared: vec![0; slots * stride],
+            shared,
             slots: vec![answer; slots],
         }
     }
@@ -116,8 +132,8 @@ impl Answers {
         })
     }
 
-    pub fn shared(&mut self) -> &mut [u8] {
-        &mut self.shared
+    pub fn shared(&self) -> (&[u8], usize) {
+        (&self.shared, self.stride)
     }
 
     /// The serial of the latest answer of `slot`.

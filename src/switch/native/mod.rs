@@ -4,13 +4,13 @@ mod answers;
 mod peers;
 mod slots;
 
-use std::net::SocketAddrV4;
 use std::time::Duration;
 
 use zerocopy::{FromBytes, IntoBytes};
 
+pub use self::answers::Pages;
 use self::peers::Peers;
-pub use self::peers::{Path, RoceTarget};
+pub use self::peers::{Path, RoceTarget, pass};
 use self::slots::{Outcome, Slots, Standing};
 use super::status::JobStatus;
 use super::{Context, Drop, Egress, JobId, Settings};
@@ -33,7 +33,7 @@ pub fn memory(workers: usize, geometry: &Geometry) -> u64 {
 ///
 /// [`register`](Self::register) each rank as it joins. The rank then confirms its path by itself,
 /// or the caller [`bind`](Self::bind)s it to one. [`start`](Self::start) the job when all have.
-#[derive(Clone, Debug)]
+#[derive(Debug, Hash)]
 pub struct NativeJob {
     id: JobId,
     key: Key,
@@ -88,19 +88,20 @@ impl NativeJob {
         self.peers.path(rank)
     }
 
-    /// The sockets of its UDP workers.
-    pub fn sockets(&self) -> Vec<SocketAddrV4> {
-        let socket = |rank| match self.path(rank)? {
-            Path::Socket(address) => Some(address),
-            _ => None,
-        };
-        (0..self.peers.len() as Rank).filter_map(socket).collect()
+    /// How many ranks it has.
+    pub fn workers(&self) -> usize {
+        self.peers.len()
     }
 
-    /// The memory that holds the answers which ranks share. It stays in place once the job has
-    /// started, so a port may send from it by reference.
-    pub fn shared_answers(&mut self) -> &mut [u8] {
-        self.slots.as_mut().map_or(&mut [], Slots::shared_answers)
+    /// Whether super-frames pass between the switch and `rank`.
+    pub fn batches(&self, rank: Rank) -> bool {
+        self.peers.batches(rank)
+    }
+
+    /// Once it has started, the memory that holds the answers which ranks share, and the length of
+    /// a full one. It stays in place, so a port may send from it by reference.
+    pub fn shared_answers(&self) -> Option<(&[u8], usize)> {
+        self.slots.as_ref().map(Slots::shared_answers)
     }
 
     /// Says whether super-frames pass between the switch and a rank whose path is known.
@@ -110,8 +111,19 @@ impl NativeJob {
 
     /// Makes the slots, or says what is wrong with `geometry`.
     pub fn start(&mut self, geometry: Geometry) -> Result<(), String> {
+        self.start_in(geometry, |len| Ok(Box::new(vec![0; len])))
+    }
+
+    /// As [`start`](Self::start), with the [shared answers](Self::shared_answers) in memory that
+    /// `allocate` gives.
+    pub fn start_in(
+        &mut self,
+        geometry: Geometry,
+        allocate: impl FnOnce(usize) -> Result<Pages, String>,
+    ) -> Result<(), String> {
         geometry.check()?;
-        self.slots = Some(Slots::new(self.peers.len(), geometry));
+        let shared = allocate(geometry.slots * (geometry.body_size() + OVERHEAD))?;
+        self.slots = Some(Slots::new(self.peers.len(), geometry, shared));
         Ok(())
     }
 
@@ -128,6 +140,10 @@ impl NativeJob {
         cx: &mut Context<'_, impl Egress>,
     ) -> Result<(), Drop> {
         let rank = message.header.rank.get();
+        if matches!(message.kind, Kind::Hello | Kind::Confirm) && self.relocate(path, &message, cx)
+        {
+            return Ok(());
+        }
         let confirmed = self.peers.admit(rank, path)?;
         self.peers
             .traffic(rank)
@@ -142,13 +158,45 @@ impl NativeJob {
             Kind::Probe => self.probe(rank, &message, cx),
             Kind::Hello => self.hello(rank, (path, confirmed), &message, cx),
             Kind::Confirm if message.header.sequence.get() == self.peers.cookie(rank, path) => {
-                self.peers.bind(rank, *path);
+                self.peers.confirm(rank, *path);
                 self.reply(Header::new(Kind::Welcome, self.key, rank, 0), &[], cx);
                 Ok(())
             }
             Kind::Confirm => Err(Drop::BadCookie),
             _ => Err(Drop::BadHeader),
         }
+    }
+
+    /// Takes a step of a rank's move to `path`, as after a NAT has forgotten it, if `message` is one.
+    #[cold]
+    fn relocate(
+        &mut self,
+        path: &Path,
+        message: &Message<'_>,
+        cx: &mut Context<'_, impl Egress>,
+    ) -> bool {
+        let (rank, shown) = (message.header.rank.get(), message.header.sequence.get());
+        if !self.peers.could_move(rank, path) {
+            return false;
+        }
+        let cookie = self.peers.moving_cookie(rank, path);
+        match message.kind {
+            Kind::Hello if self.peers.has_pass(rank, shown) => {
+                let challenge = &mut [0; OVERHEAD];
+                native::seal(
+                    &Header::new(Kind::Challenge, self.key, rank, cookie),
+                    challenge,
+                );
+                let challenge = std::iter::once(native::sealed(challenge));
+                self.peers.send_along(rank, path, challenge, cx);
+            }
+            Kind::Confirm if shown == cookie => {
+                self.peers.confirm(rank, *path);
+                cx.moved.push((self.key, rank));
+            }
+            _ => return false,
+        }
+        true
     }
 
     #[inline]
@@ -272,7 +320,8 @@ impl NativeJob {
         }
         let batches = self.peers.set_batches(rank, count > 1);
         let challenges = challenges.chunks_exact(len).map(native::sealed);
-        self.peers.send_along(rank, path, challenges, cx);
+        let path = self.peers.path(rank).unwrap_or(*path);
+        self.peers.send_along(rank, &path, challenges, cx);
         // A late hello must not undo what the rank has reported since.
         self.peers.set_batches(rank, batches);
         Ok(())

@@ -1,13 +1,14 @@
 //! The workers of a native job: where each one is, and how its messages are framed.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::Ipv4Addr;
 
+use crate::state::Aside;
 use crate::switch::rdma_sender::{Destination, Metadata, QueuePair, RdmaSender};
 use crate::switch::status::{QueuePairStatus, Traffic, WorkerStatus};
 use crate::switch::{Context, Drop, Egress, JobId, Settings, UdpPath, WorkerId, udp_sender};
 use crate::wire::native::Uint;
-use crate::wire::{Batch, Hashed, Host, Payload, Rank, Transmit};
+use crate::wire::{self, Batch, Hashed, Host, Payload, Rank, Transmit};
 
 /// Where a message came from, and so where its answer goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,7 +23,7 @@ pub enum Path {
     /// UDP frames.
     Udp(UdpPath),
     /// An ordinary UDP socket.
-    Socket(SocketAddrV4),
+    Socket(wire::Peer),
 }
 
 impl Path {
@@ -32,7 +33,9 @@ impl Path {
         match (self, other) {
             (Self::Roce { host: a, .. }, Self::Roce { host: b, .. }) => a.ip == b.ip,
             // A worker from a config file is known by its frames, and a live switch reads a socket.
-            (Self::Udp(a), Self::Socket(b)) => (a.host.ip, a.worker_port) == (*b.ip(), b.port()),
+            (Self::Udp(a), Self::Socket(b)) => {
+                (a.host.ip, a.worker_port) == (*b.address.ip(), b.address.port())
+            }
             _ => self == other,
         }
     }
@@ -40,15 +43,26 @@ impl Path {
     fn ip(&self) -> Ipv4Addr {
         match self {
             Self::Roce { host, .. } | Self::Udp(UdpPath { host, .. }) => host.ip,
-            Self::Socket(address) => *address.ip(),
+            Self::Socket(peer) => *peer.address.ip(),
         }
     }
+}
+
+/// What `rank` alone is told at its join, and shows when it comes from a new address.
+pub fn pass(cookie_secret: u64, rank: Rank) -> u64 {
+    digest((cookie_secret, rank))
+}
+
+fn digest(secrets: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    secrets.hash(&mut hasher);
+    hasher.finish() & Uint::<6>::MAX
 }
 
 /// The queue pair and the memory to which a RoCE worker's messages are written.
 ///
 /// The memory is a ring. Each message goes to the next entry, whose index is its immediate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RoceTarget {
     /// The worker's queue pair.
     pub queue_pair: QueuePair,
@@ -62,18 +76,26 @@ pub struct RoceTarget {
     pub stride: u32,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub(super) struct Peer {
     joined: bool,
     roce: Option<RoceTarget>,
     next_entry: u32,
     /// Where the cookie was echoed from.
     path: Option<Path>,
+    /// How many paths it has confirmed. A rank from a config file has none, and cannot move.
+    confirmations: u32,
     batches: bool,
-    pub traffic: Traffic,
+    pub traffic: Aside<Traffic>,
 }
 
-#[derive(Clone, Debug)]
+impl Peer {
+    fn speaks(&self, path: &Path) -> bool {
+        self.roce.is_some() == matches!(path, Path::Roce { .. })
+    }
+}
+
+#[derive(Clone, Debug, Hash)]
 pub(super) struct Peers {
     job: JobId,
     cookie_secret: u64,
@@ -108,6 +130,23 @@ impl Peers {
         self.aim(rank, &path);
     }
 
+    /// Binds `rank` to a path whose cookie it has echoed.
+    pub fn confirm(&mut self, rank: Rank, path: Path) {
+        self.bind(rank, path);
+        self.peers[usize::from(rank)].confirmations += 1;
+    }
+
+    /// Whether `rank` has confirmed a path, and could confirm `path` in its place.
+    pub fn could_move(&self, rank: Rank, path: &Path) -> bool {
+        self.peers.get(usize::from(rank)).is_some_and(|peer| {
+            peer.confirmations > 0 && peer.path != Some(*path) && peer.speaks(path)
+        })
+    }
+
+    pub fn has_pass(&self, rank: Rank, shown: u64) -> bool {
+        shown == pass(self.cookie_secret, rank)
+    }
+
     /// Points the RDMA sender's entries for `rank` at `path`, keeping its PSN.
     fn aim(&mut self, rank: Rank, path: &Path) {
         let (&Path::Roce { host, vlan }, Some(roce)) = (path, self.peers[usize::from(rank)].roce)
@@ -136,6 +175,10 @@ impl Peers {
         std::mem::replace(&mut self.peers[usize::from(rank)].batches, batches)
     }
 
+    pub fn batches(&self, rank: Rank) -> bool {
+        self.peers[usize::from(rank)].batches
+    }
+
     /// Where `rank` has confirmed that it is.
     pub fn path(&self, rank: Rank) -> Option<Path> {
         self.peers.get(usize::from(rank))?.path
@@ -148,16 +191,20 @@ impl Peers {
         let peer = peer.ok_or(Drop::UnknownWorker)?;
         match &peer.path {
             Some(bound) if bound.is_same_endpoint(path) => Ok(true),
-            None if peer.roce.is_some() == matches!(path, Path::Roce { .. }) => Ok(false),
+            None if peer.speaks(path) => Ok(false),
             _ => Err(Drop::WrongSource),
         }
     }
 
     /// What `rank` must echo to have its results sent along `path`.
     pub fn cookie(&self, rank: Rank, path: &Path) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (self.cookie_secret, rank, path).hash(&mut hasher);
-        hasher.finish() & Uint::<6>::MAX
+        digest((self.cookie_secret, rank, path))
+    }
+
+    /// What `rank` must echo to move to `path`. It serves once, so a late copy moves nothing back.
+    pub fn moving_cookie(&self, rank: Rank, path: &Path) -> u64 {
+        let confirmations = self.peers[usize::from(rank)].confirmations;
+        digest((self.cookie_secret, rank, path, confirmations))
     }
 
     #[inline]
@@ -178,7 +225,7 @@ impl Peers {
         }
     }
 
-    /// Sends `messages` along `path`, unless `rank` has confirmed one.
+    /// Sends `messages` along `path`, whether or not `rank` has confirmed it.
     pub fn send_along<'a>(
         &mut self,
         rank: Rank,
@@ -186,9 +233,11 @@ impl Peers {
         messages: impl Iterator<Item = Hashed<'a>>,
         cx: &mut Context<'_, impl Egress>,
     ) {
-        let path = self.path(rank).unwrap_or(*path);
-        self.aim(rank, &path);
-        self.frame(rank, &path, messages, cx);
+        self.aim(rank, path);
+        self.frame(rank, path, messages, cx);
+        if let Some(confirmed) = self.path(rank) {
+            self.aim(rank, &confirmed);
+        }
     }
 
     #[inline]
@@ -259,7 +308,7 @@ impl Peers {
             ip: peer.path.as_ref().map(Path::ip),
             mac: destination.map(|destination| destination.host.mac.to_string()),
             batches: peer.batches,
-            traffic: peer.traffic,
+            traffic: *peer.traffic,
             queue_pairs: queue_pairs.collect(),
         }
     }

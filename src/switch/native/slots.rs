@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Geometry;
-use super::answers::Answers;
+use super::answers::{Answers, Pages};
 use crate::collective::Chunk;
 use crate::switch::Drop;
 use crate::switch::status::Waiting;
@@ -37,7 +37,7 @@ pub(super) enum Outcome {
 }
 
 /// What the first request of a round said.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 struct Round {
     first: Rank,
     descriptor: Descriptor,
@@ -46,14 +46,14 @@ struct Round {
     arrived: usize,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 struct Slot {
     /// The sequence number whose requests it takes.
     sequence: u64,
     round: Option<Round>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug, Hash)]
 pub(super) struct Slots {
     geometry: Geometry,
     workers: usize,
@@ -71,7 +71,7 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub fn new(workers: usize, geometry: Geometry) -> Self {
+    pub fn new(workers: usize, geometry: Geometry, shared: Pages) -> Self {
         let slot = |sequence| Slot {
             sequence,
             round: None,
@@ -87,7 +87,7 @@ impl Slots {
             stride,
             free: (0..buffers as u32).rev().collect(),
             in_use: vec![0; workers],
-            answers: Answers::new(workers, geometry.slots, geometry.body_size()),
+            answers: Answers::new(workers, geometry.slots, geometry.body_size(), shared),
             completed: 0,
         }
     }
@@ -124,7 +124,7 @@ impl Slots {
         match self.standing(sequence) {
             Standing::Open => {}
             #[cfg(test)]
-            _ if crate::model::is_unguarded() => {}
+            _ if crate::switch::UNGUARDED.get() => {}
             Standing::Answered => return Ok(Outcome::Answered),
             Standing::Past => return Err(Drop::LateCopy),
             Standing::Future => return Err(Drop::OverWindow),
@@ -204,7 +204,7 @@ impl Slots {
         self.answers.message(self.index(sequence), rank)
     }
 
-    pub fn shared_answers(&mut self) -> &mut [u8] {
+    pub fn shared_answers(&self) -> (&[u8], usize) {
         self.answers.shared()
     }
 

@@ -20,7 +20,7 @@ pub(super) enum Contribution {
 }
 
 /// The workers seen in the two sets of a slot.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub(super) struct Bitmaps {
     /// The set that each worker is marked in. A mark in one set clears that in the other.
     marked: Vec<Option<u8>>,

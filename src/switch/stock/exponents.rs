@@ -1,7 +1,7 @@
 //! The exponents e0 and e1, with which workers agree on how to quantise a block.
 
 /// The signed maxima of a set's exponents.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Hash)]
 pub(super) struct Exponents(pub [i8; 2]);
 
 impl Exponents {

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use crate::state::Aside;
+use crate::state::Table;
 use zerocopy::IntoBytes;
 
 use super::next_step::{Message, NextStep, Slot};
@@ -20,7 +21,7 @@ use crate::wire::{Envelope, Hashed, Host, Rank, Transmit};
 /// A queue pair that has been sent one finished message this often again is taken to be wedged.
 const WEDGED_AFTER: u32 = 5;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 struct Worker {
     host: Host,
     vlan: Option<u16>,
@@ -29,14 +30,14 @@ struct Worker {
     udp: UdpReceiver,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub(super) struct StockJob {
     id: JobId,
     pub spec: StockSpec,
     workers: Vec<Option<Worker>>,
-    traffic: Vec<Traffic>,
+    traffic: Aside<Vec<Traffic>>,
     /// By queue pair over RoCE. A UDP worker never says which slots it will use.
-    slots: FxHashMap<usize, Slot>,
+    slots: Table<usize, Slot>,
     sender: RdmaSender,
     completed: u64,
 }
@@ -47,8 +48,8 @@ impl StockJob {
             id,
             spec,
             workers: vec![None; spec.workers],
-            traffic: vec![Traffic::default(); spec.workers],
-            slots: FxHashMap::default(),
+            traffic: Aside(vec![Traffic::default(); spec.workers]),
+            slots: Table::default(),
             sender: RdmaSender::new(settings.host, settings.fabric),
             completed: 0,
         }
@@ -173,9 +174,7 @@ impl StockJob {
         }
         let worker = self.workers[usize::from(rank)].as_mut();
         let worker = worker.ok_or(Drop::UnknownWorker)?;
-        if worker.udp.is_late_copy(cx.now, &header) {
-            return Err(Drop::LateCopy);
-        }
+        let label = (worker.udp).check(cx.now, envelope.udp.source_port.get(), &header)?;
         worker.vlan = envelope.ethernet.vlan;
 
         let pool_index = header.pool_index();
@@ -190,7 +189,7 @@ impl StockJob {
         cx.counters.messages += 1;
         let step = slot.apply(cx.now, self.spec.resend_holdoff, &message)?;
         if step != NextStep::Unicast {
-            worker.udp.contributed(cx.now, &header);
+            worker.udp.contributed(label);
         }
 
         let (sum, exponents) = slot.result(message.set);
@@ -267,9 +266,9 @@ impl StockJob {
                 qpn: sender.qpn.get(),
                 switch_qpn: worker.first_qpn.get() + index as u32,
                 next_psn: sender.psn.get(),
-                packets: receiver.packets,
-                messages: receiver.messages,
-                sequence_violations: receiver.sequence_violations,
+                packets: *receiver.packets,
+                messages: *receiver.messages,
+                sequence_violations: *receiver.sequence_violations,
                 wedged: repeats >= WEDGED_AFTER && self.spec.message_size() > self.spec.packet_size,
             });
         }

@@ -11,7 +11,7 @@ mod udp_receiver;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use crate::state::Table;
 
 use self::job::StockJob;
 use super::status::JobStatus;
@@ -25,7 +25,7 @@ use crate::wire::{Envelope, Host, Rank};
 pub const MAX_QUEUE_PAIRS: usize = 4096;
 
 /// How a stock job's packets travel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StockTransport {
     /// As UC RDMA writes.
     Roce {
@@ -37,7 +37,7 @@ pub enum StockTransport {
 }
 
 /// A stock job, without its workers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StockSpec {
     /// How its packets travel.
     pub transport: StockTransport,
@@ -123,7 +123,7 @@ impl StockSpec {
 }
 
 /// What a stock worker registers.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct StockWorker {
     /// Its addresses.
     pub host: Host,
@@ -143,11 +143,11 @@ impl StockWorker {
 }
 
 /// Every stock job, and the tables that find a packet's worker.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub(super) struct Stock {
-    jobs: FxHashMap<JobId, StockJob>,
-    queue_pairs: FxHashMap<(Ipv4Addr, Qpn), (WorkerId, usize)>,
-    udp_workers: FxHashMap<Ipv4Addr, WorkerId>,
+    jobs: Table<JobId, StockJob>,
+    queue_pairs: Table<(Ipv4Addr, Qpn), (WorkerId, usize)>,
+    udp_workers: Table<Ipv4Addr, WorkerId>,
 }
 
 impl Stock {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::bitmap_checker::{Bitmaps, Contribution};
 use super::exponents::Exponents;
 use super::processor::Sum;
+use crate::state::Aside;
 use crate::switch::Drop;
 use crate::wire::Rank;
 
@@ -27,16 +28,16 @@ pub(super) struct Message<'a> {
     pub values: &'a [u8],
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Hash)]
 struct Answered {
     at: Duration,
     /// How often the worker has been sent its latest result again.
-    repeats: u32,
+    repeats: Aside<u32>,
 }
 
 /// Two sets, used in turn. Over RoCE it stands for all the slots of one queue pair, since a
 /// message counts whole.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub(super) struct Slot {
     bitmaps: Bitmaps,
     exponents: [Exponents; 2],
@@ -66,7 +67,7 @@ impl Slot {
         let answered = &mut self.answered[usize::from(message.rank)];
         match self.bitmaps.check(message.rank, message.set) {
             Contribution::New { first, last } => {
-                answered.repeats = 0;
+                *answered.repeats = 0;
                 self.exponents[message.set].apply(first, message.exponents);
                 self.sums[message.set].apply(first, message.values);
                 if first {
@@ -77,7 +78,7 @@ impl Slot {
                 }
                 self.answered.fill(Answered {
                     at: now,
-                    repeats: 0,
+                    repeats: Aside(0),
                 });
                 Ok(NextStep::Multicast)
             }
@@ -88,7 +89,7 @@ impl Slot {
             }
             Contribution::Resend { .. } => {
                 answered.at = now;
-                answered.repeats = answered.repeats.saturating_add(1);
+                *answered.repeats = answered.repeats.saturating_add(1);
                 Ok(NextStep::Unicast)
             }
         }
@@ -101,7 +102,7 @@ impl Slot {
 
     /// How often `rank` has been sent its latest result again.
     pub fn repeats(&self, rank: Rank) -> u32 {
-        self.answered[usize::from(rank)].repeats
+        *self.answered[usize::from(rank)].repeats
     }
 
     /// Since when, and for whom, an incomplete set has waited.

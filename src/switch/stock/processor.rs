@@ -3,7 +3,7 @@
 use crate::reduce;
 
 /// A set's sum. It takes its memory with its first contribution.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub(super) struct Sum(Vec<u8>);
 
 impl Sum {

@@ -1,5 +1,6 @@
 //! The RDMA receiver: checks a queue pair's PSNs and puts its messages together.
 
+use crate::state::Aside;
 use crate::switch::Drop;
 use crate::wire::roce::{Psn, Reth, Write};
 use crate::wire::switchml::PoolIndex;
@@ -12,15 +13,15 @@ pub(super) struct Sizes {
 }
 
 /// The receiving side of one queue pair.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub(super) struct RdmaReceiver {
     expected: Option<Psn>,
     /// The RETH of the message whose first packets are in `buffer`.
     open: Option<Reth>,
     buffer: Vec<u8>,
-    pub packets: u64,
-    pub messages: u64,
-    pub sequence_violations: u64,
+    pub packets: Aside<u64>,
+    pub messages: Aside<u64>,
+    pub sequence_violations: Aside<u64>,
 }
 
 impl RdmaReceiver {
@@ -32,10 +33,10 @@ impl RdmaReceiver {
         index: usize,
         write: &Write<'a>,
     ) -> Result<Option<(Reth, &'a [u8])>, Drop> {
-        self.packets += 1;
+        *self.packets += 1;
         let psn = write.bth.psn();
         #[cfg(test)]
-        self.expected.take_if(|_| crate::model::is_unguarded());
+        self.expected.take_if(|_| crate::switch::UNGUARDED.get());
         // A departure: the original adds a late copy into the slot's next sum.
         if self
             .expected
@@ -52,7 +53,7 @@ impl RdmaReceiver {
             }
             Some(reth) if in_sequence => reth,
             _ => {
-                self.sequence_violations += 1;
+                *self.sequence_violations += 1;
                 return Err(Drop::SequenceViolation);
             }
         };
@@ -69,7 +70,7 @@ impl RdmaReceiver {
             return Err(Drop::BadSlot);
         }
 
-        self.messages += u64::from(is_whole);
+        *self.messages += u64::from(is_whole);
         if is_whole && self.buffer.is_empty() {
             return Ok(Some((reth, payload)));
         }

@@ -1,23 +1,24 @@
 //! Stock RoCE without an RDMA device: cuts messages into frames, and puts answers together again.
 
 use super::{Layout, Request};
+use crate::state::Aside;
 use crate::switch::rdma_sender::{Destination, Fabric, Metadata, QueuePair, RdmaSender};
 use crate::wire::icrc::Combiner;
 use crate::wire::roce::{self, Psn, Qpn, Write};
 use crate::wire::{Batch, Envelope, Hashed, Host};
 
 /// One worker's queue pairs, in software.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub struct Frames {
     layout: Layout,
     hosts: (Host, Host),
     first_qpn: Qpn,
     sender: RdmaSender,
-    combiner: Combiner,
+    combiner: Aside<Combiner>,
     incoming: Vec<Incoming>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 struct Incoming {
     next_psn: Option<Psn>,
     /// The packets so far of a message that has had no gap.
@@ -47,7 +48,7 @@ impl Frames {
             hosts: (here, switch),
             first_qpn,
             sender,
-            combiner: Combiner::default(),
+            combiner: Aside(Combiner::default()),
             incoming: vec![Incoming::default(); layout.lanes()],
         }
     }

@@ -11,7 +11,7 @@ const HUGE_PAGE: usize = 2 << 20;
 const MAX_WINDOW: usize = 64 << 20;
 
 /// The settings of a stock job that decide where each value travels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     /// Upstream's `num_worker_threads`: the parts that a tensor is split into.
     pub threads: usize,

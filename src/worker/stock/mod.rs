@@ -15,6 +15,7 @@ use zerocopy::IntoBytes;
 pub use self::frames::Frames;
 pub use self::layout::Layout;
 use self::quantiser::Scale;
+use crate::state::Aside;
 use crate::wire::switchml::{PoolIndex, UdpHeader, packet_size_code};
 
 /// The longest wait between two copies of a message, unless the first is longer.
@@ -27,6 +28,15 @@ pub enum Tensor<'a> {
     I32(&'a mut [i32]),
     /// Floats, which are quantised in blocks of one message.
     F32(&'a mut [f32]),
+}
+
+impl std::hash::Hash for Tensor<'_> {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        match self {
+            Self::I32(values) => values.hash(state),
+            Self::F32(values) => bytemuck::cast_slice::<_, u32>(values).hash(state),
+        }
+    }
 }
 
 impl<'a> From<&'a mut [i32]> for Tensor<'a> {
@@ -43,7 +53,7 @@ impl<'a> From<&'a mut [f32]> for Tensor<'a> {
 
 /// Some worker's floats could not be quantised. Every block that had such a value is now NaN, the
 /// other blocks hold their sums, and the job can go on.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[error(
     "a rank has NaN, an infinity or a value too large to sum among elements {0:?}, which the stock \
      dialect cannot carry"
@@ -65,7 +75,7 @@ pub struct Request<'a> {
     pub bytes: &'a [u8],
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 struct Lane {
     /// The messages that it has finished since the join. The lowest bit is the next one's set.
     rounds: u64,
@@ -95,7 +105,7 @@ impl Lane {
 /// For each tensor call [`begin`](Self::begin). Then, until the [`Allreduce`] is done, call its
 /// `transmit`, wait for answers or its `deadline`, and give it each answer. A worker whose sum
 /// was abandoned is out of step for good.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct StockWorker {
     layout: Layout,
     workers: usize,
@@ -105,7 +115,7 @@ pub struct StockWorker {
     first_lanes: Vec<usize>,
     /// Counts tensors, wrapping.
     next_job_number: u8,
-    resends: u64,
+    resends: Aside<u64>,
 }
 
 impl StockWorker {
@@ -133,13 +143,13 @@ impl StockWorker {
             lanes: vec![lane; layout.lanes()],
             first_lanes: vec![0; layout.threads],
             next_job_number: 0,
-            resends: 0,
+            resends: Aside(0),
         }
     }
 
     /// How many messages it has sent again.
     pub fn resends(&self) -> u64 {
-        self.resends
+        *self.resends
     }
 
     /// Starts summing `tensor`.
@@ -187,7 +197,7 @@ impl StockWorker {
 
 /// One thread's part of a tensor. Message `id` carries the exponent of block `id`, and the values of
 /// block `id - lead`, as far as those exist.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 struct Share {
     values: Range<usize>,
     blocks: usize,
@@ -207,7 +217,7 @@ impl Share {
 }
 
 /// A sum in progress.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub struct Allreduce<'a> {
     worker: &'a mut StockWorker,
     tensor: Tensor<'a>,
@@ -240,7 +250,7 @@ impl Allreduce<'_> {
             let wait = match resend {
                 None if self.encode(index) => self.worker.resend_after,
                 Some((at, wait)) if at <= now => {
-                    self.worker.resends += 1;
+                    *self.worker.resends += 1;
                     wait.saturating_mul(2).min(LONGEST_RESEND).max(wait)
                 }
                 _ => continue,

@@ -252,3 +252,49 @@ def check_tensors_in_a_plain_group(rank, size):
         with pytest.raises(RuntimeError, match="not resizable"):
             tensor.untyped_storage().resize_(0)
         assert future.result() is tensor
+
+
+@both_ways
+def check_lazy_negation_and_conjugation(rank, size, run):
+    def lazy(*values):
+        """A tensor of `values` whose memory holds their negatives."""
+        tensor = torch._neg_view(-torch.tensor(values, dtype=torch.float32))
+        assert tensor.is_neg()
+        return tensor
+
+    def blanks():
+        return [lazy(0) for _ in range(size)]
+
+    ranks, total = list(range(1, size + 1)), size * (size + 1) // 2
+    run(dist.all_reduce, tensor := lazy(rank + 1), ReduceOp.MAX)
+    assert tensor == size
+    run(dist.broadcast, tensor := lazy(1) if rank else torch.ones(1) * 7, 0)
+    assert tensor == 7
+    run(dist.all_gather, outputs := blanks(), torch.tensor([1j * rank + 1j]).conj().imag)
+    assert torch.cat(outputs).neg().tolist() == ranks
+    run(dist.reduce_scatter, tensor := lazy(0), [lazy(rank + 1) for _ in ranks])
+    assert tensor == total
+    run(dist.all_to_all_single, tensor := lazy(*[0] * size), lazy(*[rank + 1] * size))
+    assert tensor.tolist() == ranks
+    run(dist.gather, lazy(rank + 1), outputs := blanks() if rank == 0 else None)
+    assert rank or torch.cat(outputs).tolist() == ranks
+    run(dist.scatter, tensor := lazy(0), [lazy(r) for r in ranks] if rank == 0 else None)
+    assert tensor == rank + 1
+
+    # `dist.all_gather` itself refuses a conjugated tensor, before it calls any backend.
+    conjugated = torch.tensor([3 + 4j]).conj()
+    outputs = [torch.zeros(1, dtype=torch.complex64).conj() for _ in ranks]
+    dist.group.WORLD.allgather([outputs], [conjugated]).wait()
+    assert all(output == 3 - 4j for output in outputs)
+
+    for sent, into, right in [
+        (conjugated.imag, torch.zeros(1), -4),
+        (torch.ones(1), lazy(0), 1),
+        (conjugated, torch.zeros(1, dtype=torch.complex64), 3 - 4j),
+        (torch.tensor([1j]), torch.zeros(1, dtype=torch.complex64).conj(), 1j),
+    ]:
+        if rank == 0:
+            dist.group.WORLD.send([sent], 1, 0).wait()
+        elif rank == 1:
+            dist.group.WORLD.recv([into], 0, 0).wait()
+            assert into == right

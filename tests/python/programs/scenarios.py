@@ -174,3 +174,39 @@ def timeouts_mismatches_and_aborts(rank):
         dist.distributed_c10d._abort_process_group(aborted)
     assert collectives.summed(torch.ones(1)) == 2
     dist.destroy_process_group()
+
+
+@ranks(2)
+def a_refused_call_counts(rank):
+    aggswitch = join()
+    freed = torch.ones(8)
+    freed.untyped_storage().resize_(0)
+    refusals = [
+        lambda group, **kw: dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND, group, **kw),
+        lambda group, **kw: dist.all_reduce(freed, group=group, **kw),
+        lambda group, **kw: dist.all_gather([torch.ones(1)], torch.ones(1), group, **kw),
+        lambda group, **kw: group.allreduce([torch.ones(1), torch.ones(1)]),
+    ]
+    for refuse in refusals:
+        for is_async in (False, True):
+            group = dist.new_group()
+            for turn in range(2 - rank):
+                with pytest.raises(ValueError):
+                    refuse(group, async_op=is_async).wait()
+                assert turn or collectives.summed(torch.ones(1), group=group) == 2
+            with pytest.raises(aggswitch.MismatchError, match="wrong argument"):
+                dist.all_reduce(torch.ones(1), group=group)
+
+
+@ranks(2)
+def denormals_survive_a_caller_that_flushes_them(rank):
+    least = torch.tensor([1 - rank], dtype=torch.int32).view(torch.float32)
+    sparse = torch.sparse_coo_tensor([[0]], least.clone(), (1,))
+    assert torch.set_flush_denormal(True)
+    join()
+    for group in (None, dist.new_group()):
+        assert collectives.summed(least.clone(), group=group).view(torch.int32) == 1
+        dist.all_reduce(total := least.clone(), group=group, async_op=True).wait()
+        assert total.view(torch.int32) == 1
+    assert collectives.summed(sparse)._values().view(torch.int32) == 1
+    assert (least * 2).view(torch.int32) == 0
