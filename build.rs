@@ -12,5 +12,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(files, ["proto"])?;
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    Ok(tonic_prost_build::configure().compile_fds(descriptors)?)
+    let has_server = std::env::var_os("CARGO_FEATURE_SERVER").is_some();
+    let services = tonic_prost_build::configure()
+        .build_server(has_server)
+        .build_transport(false);
+    Ok(services.compile_fds(descriptors)?)
 }

@@ -1,8 +1,9 @@
 """SVG plots."""
 
-import math
-from html import escape
+import io
 
+import matplotlib as mpl
+from matplotlib.figure import Figure
 from model import PEERS, Table, format_ratio, format_size, format_time, speed_up
 
 # Ours are blues and greens, and the peers' warm, from a palette that colour-blind readers can use.
@@ -16,83 +17,54 @@ COLOURS = {
     "Gloo": "#d55e00",
     "Gloo, bf16": "#cc79a7",
 }
-WIDTH, TOP = 760, 84
+# Text stays text, and the same data gives the same file.
+mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "aggswitch", "text.parse_math": False})
+mpl.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "font.size": 9})
 
 
-def _text(x: float, y: float, text: str, anchor: str = "start", style: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" {style}>{escape(text)}</text>'
+def _label(name: str) -> str:
+    return name if name.startswith(PEERS) else f"aggswitch {name}"
 
 
-def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
-    place = f'x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"'
-    return f'<rect {place} fill="{colour}"/>'
-
-
-def _document(title: str, subtitle: str, table: Table, height: float, body: list[str]) -> str:
-    head = [
-        (
-            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height:.0f}" '
-            f'width="{WIDTH}" font-family="sans-serif" font-size="12" fill="#222">'
-        ),
-        f"<title>{escape(title)}</title>",
-        _box(0, 0, WIDTH, height, "#fff"),
-        _text(16, 26, title, style='font-size="16" font-weight="bold"'),
-        _text(16, 45, subtitle, style='fill="#666"'),
-    ]
-    x = 16.0
-    for name in next(iter(table.values())):
-        label = name if name.startswith(PEERS) else f"aggswitch {name}"
-        head += [_box(x, 57, 10, 10, COLOURS[name]), _text(x + 14, 66, label)]
-        x += 30 + 6.4 * len(label)
-    return "\n".join([*head, *body, "</svg>\n"])
+def _svg(figure: Figure, title: str) -> str:
+    figure.suptitle(title, fontweight="bold")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()
 
 
 def bars(title: str, table: Table) -> str:
     """Each contender's speed beside the best peer's, case by case."""
-    left, bar = 290, 14
-    ratios = [speed_up(row, name) or 0 for row in table.values() for name in row]
-    scale = (WIDTH - left - 110) / max(1, *ratios)
-    body, y = [], TOP
-    for (setup, case), row in table.items():
-        middle = y + len(row) * bar / 2
-        body.append(_text(left - 8, middle - 2, str(case), "end"))
-        body.append(_text(left - 8, middle + 11, str(setup), "end", 'fill="#666" font-size="11"'))
-        body.append(_box(left + scale, y - 2, 1, len(row) * bar + 2, "#bbb"))
-        for name, result in row.items():
-            ratio = speed_up(row, name) or 0
-            label = format_time(result.time) if result.time else "failed"
-            label = f"{format_ratio(ratio)}, {label}" if ratio else label
-            body.append(_box(left, y, ratio * scale, bar - 2, COLOURS[name]))
-            body.append(_text(left + ratio * scale + 5, y + 10, label, style='font-size="11"'))
-            y += bar
-        y += bar
-    return _document(title, "Speed beside the best peer; longer is faster", table, y, body)
+    names = list(next(iter(table.values())))
+    figure = Figure((8, 1.3 + 0.17 * len(table) * (len(names) + 1)), layout="constrained")
+    axes, height = figure.subplots(), 1 / (len(names) + 1)
+    for index, name in enumerate(names):
+        ratios = [speed_up(row, name) or 0 for row in table.values()]
+        places = [row + (index - (len(names) - 1) / 2) * height for row in range(len(table))]
+        labels = [
+            f"{format_ratio(ratio)}, {format_time(time)}" if time else "failed"
+            for ratio, time in zip(ratios, (row[name].time for row in table.values()), strict=True)
+        ]
+        drawn = axes.barh(places, ratios, height, color=COLOURS[name], label=_label(name))
+        axes.bar_label(drawn, labels, padding=3, fontsize=8)
+    axes.set_yticks(range(len(table)), [f"{case}\n{setup}" for setup, case in table])
+    axes.set_xlabel("Speed beside the best peer; longer is faster")
+    axes.axvline(1, color="#bbb", zorder=0)
+    axes.margins(x=0.22, y=0.02)
+    axes.invert_yaxis()
+    return _svg(figure, title)
 
 
 def curves(title: str, table: Table) -> str:
     """Time against size, both logarithmic, for a table of one setup and one collective."""
-    left, right, bottom = 70, WIDTH - 40, 400
-    times = [result.time for row in table.values() for result in row.values() if result.time]
-    sizes = [case.size for _, case in table]
-    low = math.floor(math.log10(min(times, default=1)))
-    high = math.floor(math.log10(max(times, default=1))) + 1
-
-    def x_of(size: int) -> float:
-        span = math.log(max(sizes) / min(sizes)) or 1
-        return left + (right - left) * math.log(size / min(sizes)) / span
-
-    def y_of(time: float) -> float:
-        return bottom - (bottom - TOP) * (math.log10(time) - low) / (high - low)
-
-    body = [_text(x_of(size), bottom + 18, format_size(size), "middle") for size in sizes]
-    for time in (10.0**power for power in range(low, high + 1)):
-        body.append(_box(left, y_of(time), right - left, 1, "#ddd"))
-        body.append(_text(left - 10, y_of(time) + 4, format_time(time), "end"))
+    figure = Figure((8, 4.5), layout="constrained")
+    axes, sizes = figure.subplots(), [case.size for _, case in table]
     for name in next(iter(table.values())):
-        results, colour = [row[name] for row in table.values()], COLOURS[name]
-        points = [(x_of(r.case.size), y_of(r.time)) for r in results if r.time]
-        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-        body.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        body += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{colour}"/>' for x, y in points]
-    subtitle = f"Median time of a call with {next(iter(table))[0]}; lower is faster"
-    return _document(title, subtitle, table, bottom + 32, body)
+        times = [row[name].time or float("nan") for row in table.values()]
+        axes.loglog(sizes, times, "o-", color=COLOURS[name], label=_label(name))
+    axes.set_xticks(sizes, [format_size(size) for size in sizes])
+    axes.yaxis.set_major_formatter(lambda time, _: format_time(time))
+    axes.set_ylabel(f"Median time of a call with {next(iter(table))[0]}")
+    axes.minorticks_off()
+    axes.grid(axis="y", color="#ddd")
+    return _svg(figure, title)

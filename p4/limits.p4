@@ -1,4 +1,4 @@
-// Sizes and fixed numbers. src/tofino/limits.rs has the same ones, and a test holds the two together.
+// Sizes and fixed numbers. src/tools/tofino/limits.rs has the same ones, and a test holds the two together.
 
 const int PAYLOAD_BYTES = 256;
 const int SLOTS = 8192;

@@ -6,9 +6,9 @@ use std::io::ErrorKind;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
-use aggswitch::port::attach::BridgePort;
-use aggswitch::port::netlink::{Interface, Netlink, VethEnd};
-use aggswitch::port::netns::Namespace;
+use aggswitch::internals::io::attach::BridgePort;
+use aggswitch::internals::io::netlink::{Interface, Netlink, VethEnd};
+use aggswitch::internals::io::netns::Namespace;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REQUEST, NetlinkMessage};
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};

@@ -8,9 +8,9 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
-use aggswitch::doctor::{Facts, Report, Topology, Verdict};
-use aggswitch::lab::UserNamespaceError;
-use aggswitch::port::verbs::{Device, Source};
+use aggswitch::internals::io::verbs::{Device, Source};
+use aggswitch::internals::tools::doctor::{Facts, Report, Topology, Verdict};
+use aggswitch::internals::tools::lab::UserNamespaceError;
 use tempfile::TempDir;
 
 const AGGSWITCH: &str = env!("CARGO_BIN_EXE_aggswitch");

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use aggswitch::capture::Reader;
+use aggswitch::internals::tools::capture::Reader;
 use serde_json::{Value, json};
 
 fn file(case: &str, name: &str) -> PathBuf {

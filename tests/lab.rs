@@ -7,9 +7,9 @@ use std::net::UdpSocket;
 use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use aggswitch::lab::{self, Host, Rack, RackOptions};
-use aggswitch::port::attach::BridgePort;
-use aggswitch::port::ethtool;
+use aggswitch::internals::io::attach::BridgePort;
+use aggswitch::internals::io::ethtool;
+use aggswitch::internals::tools::lab::{self, Host, Rack, RackOptions};
 
 fn lab(options: &str, script: &str) -> Command {
     let mut lab = Command::new(env!("CARGO_BIN_EXE_aggswitch"));

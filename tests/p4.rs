@@ -11,7 +11,7 @@ mod program;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use aggswitch::capture::Reader;
+use aggswitch::internals::tools::capture::Reader;
 use serde_json::Value;
 
 fn repository(path: &str) -> PathBuf {

@@ -10,10 +10,10 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
-use aggswitch::capture::Reader;
-use aggswitch::lab::guest::Machine;
-use aggswitch::lab::{Rack, find_program};
-use aggswitch::wire::{Frame, roce};
+use aggswitch::internals::protocol::wire::{Frame, roce};
+use aggswitch::internals::tools::capture::Reader;
+use aggswitch::internals::tools::lab::guest::Machine;
+use aggswitch::internals::tools::lab::{Rack, find_program};
 use serde_json::Value;
 
 const AGGSWITCH: &str = env!("CARGO_BIN_EXE_aggswitch");
@@ -33,7 +33,7 @@ fn lab(options: &[&str], script: &str) -> Option<Vec<Value>> {
     };
     let ready = Machine::find(kernel.as_ref()).and(find_program("nft", "nftables"));
     ready
-        .and(aggswitch::port::verbs::load_library())
+        .and(aggswitch::internals::io::verbs::load_library())
         .map_err(common::skip)
         .ok()?;
     common::namespaces_work().then_some(())?;
@@ -152,7 +152,7 @@ fn the_switch_itself_runs_in_the_guests_kernel() {
 
 #[test]
 fn on_an_old_kernel_udp_needs_no_checksum_offload_and_stock_frames_survive_receive_offload() {
-    if aggswitch::lab::find_program("ethtool", "ethtool")
+    if aggswitch::internals::tools::lab::find_program("ethtool", "ethtool")
         .map_err(common::skip)
         .is_err()
     {

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use aggswitch::collective::{Call, Collective, Disagreement, WireFormat};
-use aggswitch::faults::Faults;
-use aggswitch::reduce::{self, DataType, Op};
-use aggswitch::sim::{Error, Options, Rack};
-use aggswitch::switch::Drop;
-use aggswitch::wire::native::Geometry;
-use aggswitch::worker::{Buffers, Stall, Tensor};
+use aggswitch::internals::protocol::collective::{Call, Collective, Disagreement, WireFormat};
+use aggswitch::internals::protocol::faults::Faults;
+use aggswitch::internals::protocol::reduce::{self, DataType, Op};
+use aggswitch::internals::protocol::sim::{Error, Options, Rack};
+use aggswitch::internals::protocol::switch::Drop;
+use aggswitch::internals::protocol::wire::native::Geometry;
+use aggswitch::internals::protocol::worker::{Buffers, Stall, Tensor};
 use fastrand::Rng;
 
 const ALL_FAULTS: Faults = Faults {
@@ -179,6 +179,7 @@ fn every_collective_is_exact_with_all_faults_on() {
             geometry,
             seed,
             roce: rng.bool(),
+            in_flight: rng.usize(1..=6),
             faults: ALL_FAULTS,
             ..Options::default()
         };

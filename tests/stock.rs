@@ -5,10 +5,12 @@ mod common;
 use std::net::SocketAddrV4;
 use std::time::Duration;
 
-use aggswitch::control::client::connect;
-use aggswitch::control::stock::proto::session_client::SessionClient;
-use aggswitch::control::stock::proto::{PacketSize, RdmaSessionRequest, RdmaSessionResponse};
 use aggswitch::group::StockGroup;
+use aggswitch::internals::io::control::Dial;
+use aggswitch::internals::io::control::stock::proto::session_client::SessionClient;
+use aggswitch::internals::io::control::stock::proto::{
+    PacketSize, RdmaSessionRequest, RdmaSessionResponse,
+};
 use aggswitch::lab::{Rack, RackOptions};
 use aggswitch::server::{Attachment, ServerOptions};
 use aggswitch::worker::stock::Layout;
@@ -55,7 +57,7 @@ impl Lab {
     ) -> Vec<T> {
         let (address, rank) = (self.switch.address(), &rank);
         std::thread::scope(|scope| {
-            let start = |(index, host): (usize, &aggswitch::lab::Host)| {
+            let start = |(index, host): (usize, &aggswitch::internals::tools::lab::Host)| {
                 let namespace = host.namespace().clone();
                 scope.spawn(move || {
                     namespace.enter().unwrap();
@@ -90,7 +92,13 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 
 fn session(switch: &Server, request: RdmaSessionRequest) -> Result<RdmaSessionResponse, Status> {
     block_on(async {
-        let mut client = SessionClient::new(connect(switch.address()).await.unwrap());
+        let mut client = SessionClient::new(
+            Dial::new(switch.address())
+                .unwrap()
+                .connect()
+                .await
+                .unwrap(),
+        );
         Ok(client.rdma_session(request).await?.into_inner())
     })
 }
@@ -189,7 +197,7 @@ fn jobs_follow_one_another_and_leave_a_native_job_alone() {
 
 #[test]
 fn sums_are_right_under_loss() {
-    if let Err(missing) = aggswitch::lab::find_program("nft", "nftables") {
+    if let Err(missing) = aggswitch::internals::tools::lab::find_program("nft", "nftables") {
         return common::skip(missing);
     }
     if !common::privileged() {
@@ -325,7 +333,11 @@ fn without_the_flag_a_switch_says_so_and_still_describes_itself() {
     assert!(refusal.message().contains("--stock"));
 
     block_on(async {
-        let channel = connect(switch.address()).await.unwrap();
+        let channel = Dial::new(switch.address())
+            .unwrap()
+            .connect()
+            .await
+            .unwrap();
         for (service, expected) in [
             ("", ServingStatus::Serving),
             ("switchml_proto.Session", ServingStatus::NotServing),

@@ -38,31 +38,35 @@ _FORMATS = {
 _TORCH_NAMES: dict[object, str] = {}
 
 
+class NeedsCopy(Exception):
+    """An array's own memory cannot be used."""
+
+
 def is_tensor(data: object) -> bool:
     """Whether `data` is PyTorch's."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(data, torch.Tensor)
 
 
-def expose(data: Any, writable: bool) -> Exposed:
+def expose(data: Any, writable: bool, may_copy: bool) -> Exposed:
     """The bytes of `data`. If they need not be `writable`, they may be read-only."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(data, torch.Tensor):
-        return _expose_tensor(torch, data)
+        return _expose_tensor(torch, data, may_copy)
     try:
         view = memoryview(data)
     except ValueError:  # NumPy has types that the protocol cannot name, such as bfloat16.
-        return _expose_array(data, writable)
+        return _expose_array(data, writable, may_copy)
     except TypeError:
         kind = type(data).__name__
         raise TypeError(f"expected an array, a tensor or a buffer, not {kind}") from None
     name = _FORMATS.get(view.format)
     if name and view.c_contiguous and view.ndim and not (writable and view.readonly):
         return view, name, None
-    return _expose_array(data if hasattr(data, "dtype") else view, writable)
+    return _expose_array(data if hasattr(data, "dtype") else view, writable, may_copy)
 
 
-def _expose_array(data: Any, writable: bool) -> Exposed:
+def _expose_array(data: Any, writable: bool, may_copy: bool) -> Exposed:
     import numpy as np
 
     array = np.asarray(data)
@@ -70,13 +74,15 @@ def _expose_array(data: Any, writable: bool) -> Exposed:
         raise TypeError("an array of Python objects cannot be sent")
     if writable and (isinstance(data, np.generic) or not array.flags.writeable):
         raise ValueError("the array that would take the result is read-only")
+    if not (may_copy or (array.flags.c_contiguous and array.dtype.isnative)):
+        raise NeedsCopy
     plain = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
     view = plain.reshape(-1).view(np.uint8).data
     name = plain.dtype.name if plain.dtype.names is None else str(plain.dtype)
     return view, name, None if plain is array else lambda: np.copyto(array, plain)
 
 
-def _expose_tensor(torch: Any, tensor: Any) -> Exposed:
+def _expose_tensor(torch: Any, tensor: Any, may_copy: bool) -> Exposed:
     dtype = tensor.dtype
     name = _TORCH_NAMES.get(dtype)
     if name is None:
@@ -94,6 +100,8 @@ def _expose_tensor(torch: Any, tensor: Any) -> Exposed:
         if size and start + size > storage.data_ptr() + storage.nbytes():
             raise ValueError("the tensor's storage has been freed or shrunk")
         return (start, size, storage), name, None
+    if not may_copy:
+        raise NeedsCopy
     return _stage_tensor(torch, tensor, name)
 
 

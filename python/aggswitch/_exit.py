@@ -1,14 +1,13 @@
-"""What a process does for its jobs as it ends: its ranks leave, then its shards outstay their peers."""
+"""What a process does for its jobs as it ends: its ranks leave, then its shard outstays its peers."""
 
 import atexit
 import os
 import sys
 import threading
-import time
 import weakref
 from typing import Protocol
 
-from ._native import Switch
+from ._native import outstay
 
 # How long a shard stays after an uncaught exception: enough to tell its peers.
 _AFTER_FAILURE = 2.0
@@ -19,8 +18,8 @@ class _Rank(Protocol):
 
 
 _ranks: weakref.WeakSet[_Rank] = weakref.WeakSet()
-# Each shard, with the seconds for which it waits for its peers.
-_shards: dict[Switch, float] = {}
+# How long it stays otherwise: the longest timeout of its groups.
+_patience = _AFTER_FAILURE
 _lock = threading.Lock()
 _is_hooked = False
 
@@ -29,46 +28,19 @@ def _forget() -> None:
     global _lock, _is_hooked
     _lock, _is_hooked = threading.Lock(), False
     _ranks.clear()
-    _shards.clear()
 
 
-def leave_at_exit(rank: _Rank) -> None:
-    """Has `rank` leave its job when the process ends, if it is still there."""
-    global _is_hooked
+def leave_at_exit(rank: _Rank, patience: float = 0) -> None:
+    """Has `rank` leave its job when the process ends, and a shard wait `patience` for its peers."""
+    global _is_hooked, _patience
     with _lock:
         _ranks.add(rank)
+        _patience = max(_patience, patience)
         # A forked `multiprocessing.Process` ends without running `atexit`.
         util = sys.modules.get("multiprocessing.util")
         if util is not None and util.process.parent_process() is not None and not _is_hooked:
             _is_hooked = True
             util.Finalize(None, _finish, exitpriority=0)
-
-
-def keep_shard(shard: Switch, patience: float) -> None:
-    """Keeps the process from ending, for up to `patience` seconds, while `shard` has a job."""
-    _shards[shard] = patience
-
-
-def retire_shard(shard: Switch) -> bool:
-    """Has `shard` stop once its peers have left. Says at once whether it is this process's."""
-    if shard not in _shards:
-        return False
-    deadline = time.monotonic() + _shards[shard]
-
-    def retire() -> None:
-        _outstay(shard, deadline)
-        _shards.pop(shard, None)
-
-    # At exit no thread can start, and `_finish` does the waiting.
-    if threading.main_thread().is_alive():
-        threading.Thread(target=retire, name="aggswitch-shard", daemon=True).start()
-    return True
-
-
-def _outstay(shard: Switch, deadline: float) -> None:
-    while shard.has_jobs() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    shard.close()
 
 
 def _finish() -> None:
@@ -79,9 +51,7 @@ def _finish() -> None:
         ranks = list(_ranks)
     for rank in ranks:
         rank._close(has_failed)
-    now = time.monotonic()
-    for shard, patience in _shards.copy().items():
-        _outstay(shard, now + (_AFTER_FAILURE if has_failed else patience))
+    outstay(_AFTER_FAILURE if has_failed else _patience)
 
 
 atexit.register(_finish)

@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Literal, ParamSpec, Self, TypeAlias, TypeVar, cast
 
 from . import _exit
-from ._arrays import WIRE_TYPES, empty, expose, fix_size
-from ._background import Background
+from ._arrays import WIRE_TYPES, Memory, NeedsCopy, empty, expose, fix_size
 from ._errors import Error
 from ._native import Member
+from ._started import Started
 
 Op: TypeAlias = Literal["sum", "avg", "prod", "min", "max", "and", "or", "xor"]
 Wire: TypeAlias = Literal["exact", "f16", "bf16"]
+_Arguments: TypeAlias = tuple[str, str, str, str, int, Memory, Memory | None]
 
 A = TypeVar("A")
 P = ParamSpec("P")
@@ -27,6 +29,15 @@ _LOGICAL = {
     "min": "min",
     "and": "min",
     "xor": "xor",
+}
+_COLLECTIVES = {
+    "allreduce",
+    "reduce",
+    "broadcast",
+    "allgather",
+    "reduce_scatter",
+    "all_to_all",
+    "barrier",
 }
 _COMPLEX_PARTS = {"complex32": "f16", "complex64": "f32", "complex128": "f64"}
 
@@ -75,12 +86,11 @@ class Group:
         secret: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        self._adopt(Member(switch, job, rank, workers, transport, token, secret, timeout, False))
+        self._adopt(Member(switch, job, rank, workers, transport, token, secret, timeout))
 
     def _adopt(self, member: Member) -> None:
         self._member = member
-        # The calls that failed work did not make would pair later ones with the wrong ones.
-        self._background = Background(lambda error: member.abort(_describe(error)))
+        self._latest: Callable[[], Future[Any] | None] = lambda: None
         _exit.leave_at_exit(self)
 
     @property
@@ -153,11 +163,19 @@ class Group:
         """
         for argument in (*args, *kwargs.values()):
             fix_size(argument)
-        return self._background.start(functools.partial(work, *args, **kwargs))
+        rehearse = None
+        if (
+            getattr(work, "__self__", None) is self
+            and getattr(work, "__name__", "") in _COLLECTIVES
+        ):
+
+            def rehearse(group: Group) -> Any:
+                return getattr(group, work.__name__)(*args, **kwargs)
+
+        return self._start(functools.partial(work, *args, **kwargs), rehearse, self._give_up)
 
     def set_timeout(self, seconds: float) -> None:
         """Changes how long later collectives wait for a rank that is alive."""
-        self._background.wait()
         self._member.set_timeout(seconds)
 
     def abort(self, reason: str = "aborted") -> None:
@@ -181,19 +199,37 @@ class Group:
         """Counts the call that raised `error`, unless a layer below has."""
         if not isinstance(error, Error) and not getattr(error, "_is_counted", False):
             error._is_counted = True  # type: ignore[attr-defined]
-            if self._background.unfinished:
-                with contextlib.suppress(ValueError):  # The group is closed.
-                    self._background.start(self._member.refuse)
-            else:
-                self._member.refuse()
+            self._member.refuse()
+
+    def _start(
+        self,
+        work: Callable[[], A],
+        rehearse: "Callable[[Group], A] | None",
+        on_failure: Callable[[BaseException], None],
+    ) -> Future[A]:
+        """Starts `work`. If `rehearse` does the same with any group, and that is one collective on
+        memory that needs no copy, it may be in flight beside its neighbours."""
+        future: Started[A] = Started(self._member, on_failure)
+        is_submitted = False
+        if rehearse is not None:
+            # Whatever is wrong will be raised in its turn.
+            with contextlib.suppress(NeedsCopy, ValueError, TypeError):
+                result = rehearse(rehearsal := _Rehearsal(self._member))
+                [arguments] = rehearsal.calls
+                is_submitted = self._member.submit(arguments, functools.partial(future.end, result))
+        if not is_submitted:
+            self._member.start(functools.partial(future.run, work))
+        self._latest = weakref.ref(future)
+        return future
+
+    def _give_up(self, error: BaseException) -> None:
+        # The calls that failed work did not make would pair later ones with the wrong ones.
+        self.abort(f"started work raised {type(error).__name__}: {error}")
 
     def _close(self, has_failed: bool) -> None:
-        if has_failed and not all(f.done() for f in self._background.unfinished.copy()):
+        if has_failed and (latest := self._latest()) is not None and not latest.done():
             self.abort("it raised an exception with collectives unfinished")
-        try:
-            self._background.stop()
-        finally:
-            self._member.leave()
+        self._member.leave()
 
     def _share(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if not shape or shape[0] % self.workers:
@@ -202,32 +238,54 @@ class Group:
             )
         return (shape[0] // self.workers, *shape[1:])
 
-    def _run(
-        self,
-        collective: str,
-        data: Any,
-        out: Any,
-        op: str = "sum",
-        wire: str = "exact",
-        root: int = 0,
-        has_result: bool = True,
-    ) -> None:
-        if self._background.unfinished:
-            self._background.wait()
-        source, name, write_back = expose(data, has_result and out is None)
-        target = None
-        if out is not None:
-            target, out_name, write_back = expose(out, True)
-            if out_name != name:
-                raise TypeError(f"the input holds {name}, and the output {out_name}")
-        elif not has_result and isinstance(source, memoryview) and source.readonly:
-            source = memoryview(bytearray(source))
-        dtype = WIRE_TYPES.get(name)
-        if dtype is None:
-            dtype, op = _stand_in(collective, name, op)
-        self._member.run(collective, dtype, op, wire, root, source, target)
-        if write_back is not None and has_result:
+    def _run(self, *call: Any) -> None:
+        # Before any copy is made, since started work may be writing what is copied.
+        self._member.wait()
+        arguments, write_back = _prepare(True, *call)
+        self._member.run(arguments)
+        if write_back is not None:
             write_back()
+
+
+class _Rehearsal(Group):
+    """Notes the calls that a group would make."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self.calls: list[_Arguments] = []
+
+    def _run(self, *call: Any) -> None:
+        self.calls.append(_prepare(False, *call)[0])
+
+    def _count(self, error: BaseException) -> None:
+        pass
+
+
+def _prepare(
+    may_copy: bool,
+    collective: str,
+    data: Any,
+    out: Any,
+    op: str = "sum",
+    wire: str = "exact",
+    root: int = 0,
+    has_result: bool = True,
+) -> tuple[_Arguments, Callable[[], object] | None]:
+    """A call as the native module takes it, and what then writes its result back from a copy."""
+    source, name, write_back = expose(data, has_result and out is None, may_copy)
+    target = None
+    if out is not None:
+        target, out_name, write_back = expose(out, True, may_copy)
+        if out_name != name:
+            raise TypeError(f"the input holds {name}, and the output {out_name}")
+    elif not has_result and isinstance(source, memoryview) and source.readonly:
+        if not may_copy:
+            raise NeedsCopy
+        source = memoryview(bytearray(source))
+    dtype = WIRE_TYPES.get(name)
+    if dtype is None:
+        dtype, op = _stand_in(collective, name, op)
+    return (collective, dtype, op, wire, root, source, target), write_back if has_result else None
 
 
 def _stand_in(collective: str, name: str, op: str) -> tuple[str, str]:
@@ -239,7 +297,3 @@ def _stand_in(collective: str, name: str, op: str) -> tuple[str, str]:
     if name in _COMPLEX_PARTS and op in ("sum", "avg"):
         return _COMPLEX_PARTS[name], op
     raise TypeError(f"{op} is not defined for {name}")
-
-
-def _describe(error: BaseException) -> str:
-    return f"started work raised {type(error).__name__}: {error}"

@@ -3,13 +3,38 @@ from typing import Self, TypeAlias, TypeVar, final
 
 _T = TypeVar("_T")
 _Memory: TypeAlias = memoryview | tuple[int, int, object]
+_Arguments: TypeAlias = tuple[str, str, str, str, int, _Memory, _Memory | None]
 
-__all__ = ["VERSION", "Member", "Switch", "in_default_float_mode", "main"]
+__all__ = [
+    "VERSION",
+    "Meeting",
+    "Member",
+    "Switch",
+    "in_default_float_mode",
+    "main",
+    "outstay",
+    "runs_shard",
+]
 
 VERSION: str
 
 def in_default_float_mode(work: Callable[[], _T]) -> _T: ...
 def main(args: list[str]) -> int: ...
+def outstay(seconds: float) -> None: ...
+def runs_shard() -> bool: ...
+
+@final
+class Meeting:
+    def __new__(
+        cls, rank: int, workers: int, landmark: str, exchange: Callable[[bytes], list[bytes]]
+    ) -> Self: ...
+    @property
+    def job(self) -> str: ...
+    @property
+    def switches(self) -> str: ...
+    @property
+    def address(self) -> str | None: ...
+    def join(self, timeout: float) -> Member: ...
 
 @final
 class Member:
@@ -23,22 +48,17 @@ class Member:
         token: str | None,
         secret: str | None,
         timeout: float | None,
-        is_agreed: bool,
     ) -> Self: ...
     @property
     def rank(self) -> int: ...
     @property
     def workers(self) -> int: ...
-    def run(
-        self,
-        collective: str,
-        dtype: str,
-        op: str,
-        wire: str,
-        root: int,
-        input: _Memory,
-        output: _Memory | None,
-    ) -> None: ...
+    def wait(self) -> None: ...
+    def run(self, arguments: _Arguments) -> None: ...
+    def submit(
+        self, arguments: _Arguments, done: Callable[[BaseException | None], object]
+    ) -> bool: ...
+    def start(self, work: Callable[[], object] | None) -> None: ...
     def refuse(self) -> None: ...
     def set_timeout(self, seconds: float) -> None: ...
     def abort(self, reason: str) -> None: ...

@@ -1,11 +1,12 @@
 //! The native part of the Python package: a rank, a switch and the command line.
 //!
-//! It knows bytes and names. Arrays, tensors and background work are the Python code's.
+//! It knows bytes and names. Arrays, tensors and futures are the Python code's.
 
 mod errors;
 mod member;
 #[allow(unsafe_code)]
 mod memory;
+mod shards;
 mod signals;
 mod switch;
 
@@ -16,15 +17,19 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::{member::Member, switch::Switch};
+    use crate::{
+        member::Member,
+        shards::{Meeting, outstay, runs_shard},
+        switch::Switch,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-    /// Calls `work` in the default floating-point mode, which the threads that it starts then keep.
+    /// Calls `work` in the default floating-point mode.
     #[pyfunction]
     fn in_default_float_mode<'py>(work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let _mode = aggswitch::port::float::DefaultMode::enter();
+        let _mode = aggswitch::binding::DefaultMode::enter();
         work.call0()
     }
 

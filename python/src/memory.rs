@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::ptr::{NonNull, with_exposed_provenance_mut};
 
+use aggswitch::Error;
 use aggswitch::collective::Collective;
+use aggswitch::group::Memory as _;
 use aggswitch::worker::Buffers;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
@@ -16,6 +18,7 @@ pub struct Memory {
     addresses: Range<usize>,
     is_writable: bool,
     _export: Option<PyUntypedBuffer>,
+    _owner: Option<Py<PyAny>>,
 }
 
 impl Memory {
@@ -23,12 +26,13 @@ impl Memory {
     /// PyTorch exports a buffer only by fixing the storage's size for good, which breaks FSDP.
     pub fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         if let Ok(tuple) = object.cast::<PyTuple>() {
-            let (start, len, _owner): (usize, usize, Bound<'_, PyAny>) = tuple.extract()?;
+            let (start, len, owner): (usize, usize, Py<PyAny>) = tuple.extract()?;
             let end = start.checked_add(len).filter(|_| start != 0 || len == 0);
             return Ok(Self {
                 addresses: start..end.ok_or_else(|| invalid("the tensor has no memory"))?,
                 is_writable: true,
                 _export: None,
+                _owner: Some(owner),
             });
         }
         let export = PyUntypedBuffer::get(object)?;
@@ -40,6 +44,7 @@ impl Memory {
             addresses: start..start + export.len_bytes(),
             is_writable: !export.readonly(),
             _export: Some(export),
+            _owner: None,
         })
     }
 
@@ -57,38 +62,80 @@ impl Memory {
     }
 }
 
-/// Lends `input` and `output` to `run`. Where they overlap and the collective cannot run in place,
-/// the smaller of the two goes through a copy.
+/// A collective's input, and an output that is writable.
 ///
 /// As with any call that releases the GIL, the program must not touch them meanwhile. The bytes are
 /// never taken for lengths or pointers, so one that does gets wrong values and nothing worse.
-pub fn lend(
-    collective: Collective,
-    input: &Memory,
-    output: &Memory,
-    run: impl FnOnce(Buffers<'_>) -> Result<(), aggswitch::Error>,
-) -> Result<(), aggswitch::Error> {
-    if !output.is_writable {
-        return Err(aggswitch::Error::Invalid("the output is read-only".into()));
-    }
-    // SAFETY: the export or the caller's reference to the owner keeps the bytes in place. Below,
-    // this slice never lives beside one from `write` that overlaps it.
-    let read = || unsafe { &*input.pointer() };
-    // SAFETY: as above. The bytes are writable, and each branch makes one such slice.
-    let write = || unsafe { &mut *output.pointer() };
+pub struct Operands {
+    input: Memory,
+    /// `None` if the result replaces the input.
+    output: Option<Memory>,
+    /// Whether they are the same bytes, and the collective can run so.
+    is_in_place: bool,
+}
 
-    let (from, to) = (&input.addresses, &output.addresses);
-    if from.end <= to.start || to.end <= from.start {
-        run(Buffers::Apart(read(), write()))
-    } else if from == to && collective.blocks(2) == (1, 1) {
-        run(Buffers::InPlace(write()))
-    } else if output.len() < input.len() {
-        let mut result = vec![0; output.len()];
-        run(Buffers::Apart(read(), &mut result))?;
-        write().copy_from_slice(&result);
-        Ok(())
-    } else {
-        let copy = read().to_vec();
-        run(Buffers::Apart(&copy, write()))
+impl Operands {
+    pub fn new(collective: Collective, input: Memory, output: Option<Memory>) -> PyResult<Self> {
+        let written = output.as_ref().unwrap_or(&input);
+        if !written.is_writable {
+            return Err(invalid("the output is read-only"));
+        }
+        let is_in_place = input.addresses == written.addresses && collective.blocks(2) == (1, 1);
+        Ok(Self {
+            input,
+            output,
+            is_in_place,
+        })
+    }
+
+    fn output(&self) -> &Memory {
+        self.output.as_ref().unwrap_or(&self.input)
+    }
+
+    /// Whether a collective can use them with no copy.
+    pub fn is_direct(&self) -> bool {
+        let (from, to) = (&self.input.addresses, &self.output().addresses);
+        self.is_in_place || from.end <= to.start || to.end <= from.start
+    }
+
+    fn read(&self) -> &[u8] {
+        // SAFETY: the export or the owner keeps the bytes in place, and `write` needs `&mut self`.
+        unsafe { &*self.input.pointer() }
+    }
+
+    fn write(&mut self) -> &mut [u8] {
+        // SAFETY: as above, and the bytes are writable.
+        unsafe { &mut *self.output().pointer() }
+    }
+
+    /// Lends them to `run`. If they are not direct, the smaller of the two goes through a copy.
+    pub fn lend(
+        &mut self,
+        run: impl FnOnce(Buffers<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if self.is_direct() {
+            run(self.buffers())
+        } else if self.output().len() < self.input.len() {
+            let mut result = vec![0; self.output().len()];
+            run(Buffers::Apart(self.read(), &mut result))?;
+            self.write().copy_from_slice(&result);
+            Ok(())
+        } else {
+            let copy = self.read().to_vec();
+            run(Buffers::Apart(&copy, self.write()))
+        }
+    }
+}
+
+impl aggswitch::group::Memory for Operands {
+    fn buffers(&mut self) -> Buffers<'_> {
+        assert!(self.is_direct());
+        match self.is_in_place {
+            true => Buffers::InPlace(self.write()),
+            // SAFETY: as in `read` and `write`, and the two do not overlap.
+            false => unsafe {
+                Buffers::Apart(&*self.input.pointer(), &mut *self.output().pointer())
+            },
+        }
     }
 }

@@ -8,7 +8,6 @@ use pyo3::prelude::*;
 
 thread_local! {
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
-    static IN_HANDLER: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Gives up when a handler raises. [`take_raised`] then has the exception.
@@ -18,9 +17,7 @@ pub fn interrupt() -> Interrupt {
         if rustix::thread::gettid() != rustix::process::getpid() {
             return false;
         }
-        let outer = IN_HANDLER.replace(true);
         let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
-        IN_HANDLER.set(outer);
         raised.map(|error| RAISED.set(Some(error))).is_some()
     }))
 }
@@ -28,9 +25,4 @@ pub fn interrupt() -> Interrupt {
 /// What a handler raised during this thread's last call.
 pub fn take_raised() -> Option<PyErr> {
     RAISED.take()
-}
-
-/// Whether this thread is in a handler, with a call of its own suspended below it.
-pub fn in_handler() -> bool {
-    IN_HANDLER.get()
 }

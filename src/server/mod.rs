@@ -1,102 +1,28 @@
 //! A running switch: its data threads and its control plane.
 
+pub(crate) mod config;
+mod control;
 mod data_plane;
-mod engine;
+mod options;
+pub(crate) mod port;
 mod recording;
 mod rules;
-mod wrappers;
+pub(crate) mod status;
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-pub use self::data_plane::{DEFAULT_IP, DataPlane, FramePort, MAX_THREADS};
-pub use self::engine::{Engine, EngineHandle};
+use self::control::{Control, Role};
+use self::data_plane::DataPlane;
+pub use self::options::{Attachment, ServerOptions};
 pub use self::recording::Recording;
 pub use self::rules::FaultRule;
-pub use self::wrappers::{Tap, Wrappers};
-use crate::config::Config;
-use crate::control::{self, Control, Secret};
-use crate::port::Explain;
-use crate::switch::stock::StockSpec;
-use crate::switch::{DEFAULT_PORT, Fabric};
-use crate::wire::Mac;
-
-/// How a switch is connected.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Attachment {
-    /// By an ordinary UDP socket at its control address. This needs no privileges.
-    #[default]
-    Socket,
-    /// By a port of its own on this bridge.
-    Bridge(String),
-    /// By a packet socket on this interface, and a UDP socket at its control address.
-    Interface(String),
-}
-
-/// How to run a switch.
-#[derive(Clone, Debug)]
-pub struct ServerOptions {
-    /// How it is connected.
-    pub attachment: Attachment,
-    /// Its IP on the bridge or interface: by default [`DEFAULT_IP`], or the interface's own.
-    pub ip: Option<Ipv4Addr>,
-    /// Its MAC there: by default one made from its IP, or the interface's own.
-    pub mac: Option<Mac>,
-    /// Its P_Key and DSCP.
-    pub fabric: Fabric,
-    /// Where workers join. Port 0 is any.
-    pub listen: SocketAddrV4,
-    /// What a worker must show to join.
-    pub token: Option<Secret>,
-    /// Whether to listen beyond loopback even with no token.
-    pub open: bool,
-    /// Jobs that need no join. Their memory is on top of the budget.
-    pub config: Option<Config>,
-    /// Whether to admit stock SwitchML jobs, which have no credentials.
-    pub stock: bool,
-    /// For such a job, how soon after a worker's answer its resend is taken to have crossed it.
-    pub resend_holdoff: Duration,
-    /// The bytes that the slots of all jobs may take.
-    pub memory: u64,
-    /// The most bytes that a worker may have unanswered on one thread.
-    pub window: usize,
-    /// How long a worker may be silent before it counts as dead.
-    pub heartbeat_timeout: Duration,
-    /// How many data threads share each native job.
-    pub threads: usize,
-    /// The cores to pin them to, in turn. With none they are not pinned.
-    pub cores: Vec<usize>,
-    /// Where to serve Prometheus metrics. Port 0 is any.
-    pub metrics: Option<SocketAddrV4>,
-}
-
-impl Default for ServerOptions {
-    fn default() -> Self {
-        Self {
-            attachment: Attachment::Socket,
-            ip: None,
-            mac: None,
-            fabric: Fabric::default(),
-            listen: SocketAddrV4::new(Ipv4Addr::LOCALHOST, DEFAULT_PORT),
-            token: None,
-            open: false,
-            stock: false,
-            resend_holdoff: StockSpec::DEFAULT_RESEND_HOLDOFF,
-            config: None,
-            memory: 2 << 30,
-            window: 256 << 10,
-            heartbeat_timeout: control::HEARTBEAT_TIMEOUT,
-            threads: 1,
-            cores: Vec::new(),
-            metrics: None,
-        }
-    }
-}
+use crate::io::Explain;
+use crate::io::control::Secret;
 
 /// A switch that runs on its own threads until it is dropped, which ends its jobs.
 ///
@@ -118,6 +44,22 @@ pub struct Server {
 impl Server {
     /// Starts a switch, in the calling thread's network namespace.
     pub fn start(options: ServerOptions) -> io::Result<Self> {
+        Self::start_as(Role::Switch, options)
+    }
+
+    /// Starts an embedded shard on a free port.
+    pub(crate) fn shard(ip: Ipv4Addr, token: Option<Secret>) -> io::Result<Self> {
+        let options = ServerOptions {
+            listen: SocketAddrV4::new(ip, 0),
+            token,
+            // Its jobs are all one program's, and none is to get a smaller window for coming later.
+            memory: 1 << 50,
+            ..ServerOptions::default()
+        };
+        Self::start_as(Role::Shard, options)
+    }
+
+    fn start_as(role: Role, options: ServerOptions) -> io::Result<Self> {
         let listen = options.listen;
         if !listen.ip().is_loopback() && options.token.is_none() && !options.open {
             return Err(io::Error::other(format!(
@@ -126,16 +68,12 @@ impl Server {
         }
         let (listener, address) = bind(listen)?;
         let (metrics, metrics_address) = options.metrics.map(bind).transpose()?.unzip();
-        let control = Arc::new(Control::new(DataPlane::start(&options)?, options));
+        let control = Arc::new(Control::new(DataPlane::start(&options)?, role, options));
         if let Some(config) = control.options.config.clone() {
             for _ in 0..config.job_count() {
                 control.registry().reserve(0).map_err(io::Error::other)?;
             }
-            control.data.engines[0].send(move |engine| {
-                config
-                    .add_jobs(&mut engine.switch)
-                    .expect("the switch has no other jobs");
-            });
+            control.data.add_configured_jobs(config);
         }
         let (stop, stopped) = oneshot::channel();
         let thread = control::spawn(Arc::clone(&control), listener, metrics, stopped)?;
@@ -144,7 +82,7 @@ impl Server {
             metrics_address,
             control,
             running: Some((stop, thread)),
-            generation: crate::port::fork::generation(),
+            generation: crate::io::fork::generation(),
         })
     }
 
@@ -166,9 +104,10 @@ impl Server {
         self.metrics_address
     }
 
-    /// Its control plane, and through that its data threads.
-    pub fn control(&self) -> &Arc<Control> {
-        &self.control
+    /// Its data threads.
+    #[doc(hidden)]
+    pub fn data_plane(&self) -> &DataPlane {
+        &self.control.data
     }
 
     /// Whether a native job is forming or running. A switch inside a worker's process stays until
@@ -183,13 +122,7 @@ impl Server {
             .running
             .as_ref()
             .is_none_or(|(_, thread)| thread.is_finished());
-        control_stopped
-            || self
-                .control
-                .data
-                .engines
-                .iter()
-                .any(EngineHandle::has_stopped)
+        control_stopped || self.control.data.has_stopped()
     }
 
     /// Replaces its fault rules. A packet gets the faults of the first rule that matches it.
@@ -200,10 +133,8 @@ impl Server {
     /// Writes every packet to a capture at `path`, until the switch or the recording ends.
     pub fn record(&self, path: &std::path::Path) -> io::Result<Recording> {
         let recording = Recording::create(path)?;
-        for engine in &self.control.data.engines {
-            let tap = recording.tap();
-            engine.send(|engine| engine.wrappers.add_tap(tap));
-        }
+        let taps = recording.clone();
+        drop(self.control.data.add_taps(move || taps.tap()));
         Ok(recording)
     }
 }
@@ -217,7 +148,7 @@ fn bind(address: SocketAddrV4) -> io::Result<(TcpListener, SocketAddrV4)> {
 impl Drop for Server {
     fn drop(&mut self) {
         let running = self.running.take();
-        if self.generation != crate::port::fork::generation() {
+        if self.generation != crate::io::fork::generation() {
             // A forked child has none of the threads, and must not stop the parent's.
             std::mem::forget((running, Arc::clone(&self.control)));
         } else if let Some((stop, thread)) = running {

@@ -4,9 +4,9 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::Tap;
-use crate::capture::Writer;
-use crate::port::Explain;
+use super::data_plane::Tap;
+use crate::io::Explain;
+use crate::io::pcap::Writer;
 
 /// The writer, or why it stopped. `None` once it is finished.
 type State = Option<io::Result<Writer>>;
@@ -17,7 +17,7 @@ pub struct Recording(Arc<Mutex<State>>);
 
 impl Recording {
     /// Starts a capture at `path`.
-    pub fn create(path: &Path) -> io::Result<Self> {
+    pub(crate) fn create(path: &Path) -> io::Result<Self> {
         let writer = Writer::create(path).explain(format_args!("creating {}", path.display()))?;
         Ok(Self(Arc::new(Mutex::new(Some(Ok(writer))))))
     }
@@ -27,7 +27,7 @@ impl Recording {
     }
 
     /// A tap that writes to it.
-    pub fn tap(&self) -> Tap {
+    pub(crate) fn tap(&self) -> Tap {
         let recording = self.clone();
         Box::new(move |time, frame| recording.with_writer(|writer| writer.write(time, frame)))
     }

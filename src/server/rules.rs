@@ -4,11 +4,11 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::faults::Faults;
-use crate::switch::{JobId, WorkerId};
-use crate::units::{parse_duration, parse_probability};
-use crate::wire::native::MAX_WORKERS;
-use crate::wire::{Direction, Rank};
+use crate::io::units::{parse_duration, parse_probability};
+use crate::protocol::faults::Faults;
+use crate::protocol::switch::{JobId, WorkerId};
+use crate::protocol::wire::native::MAX_WORKERS;
+use crate::protocol::wire::{Direction, Rank};
 
 const MAX_DELAY: Duration = Duration::from_secs(60);
 const KEYS: &str = "loss, duplicate, reorder, corrupt, delay, job, rank and direction";

@@ -5,7 +5,7 @@
 use std::io::Write;
 use std::process::Command;
 
-use aggswitch::port::netns;
+use aggswitch::internals::io::netns;
 
 /// Says that the current test cannot run here. Under CI, where everything must run, it fails instead.
 pub fn skip(reason: impl std::fmt::Display) {

@@ -167,7 +167,8 @@ fn cancelling_ends_the_job_for_all() {
 
 #[test]
 fn a_call_that_one_rank_was_refused_is_a_mismatch_for_all() {
-    let refusals: [fn(&mut Group) -> Result<(), Error>; 4] = [
+    type Refusal = fn(&mut Group) -> Result<(), Error>;
+    let refusals: [Refusal; 4] = [
         |group| group.allreduce(&mut [1f32], Op::Xor),
         |group| group.broadcast(&mut [1u8], 1 << 16),
         |group| group.start_allreduce(vec![1f32], Op::Xor).wait().map(drop),

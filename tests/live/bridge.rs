@@ -5,10 +5,10 @@ use std::net::UdpSocket;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use aggswitch::lab::{Rack, RackOptions, find_program};
-use aggswitch::port::netlink::Netlink;
-use aggswitch::port::netns::Namespace;
-use aggswitch::wire::Frame;
+use aggswitch::internals::io::netlink::Netlink;
+use aggswitch::internals::io::netns::Namespace;
+use aggswitch::internals::protocol::wire::Frame;
+use aggswitch::internals::tools::lab::{Rack, RackOptions, find_program};
 use aggswitch::{Group, Transport};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -134,7 +134,7 @@ fn ranks_share_a_host_and_choose_their_source_ports() {
     recording.finish().unwrap();
 
     let (mut reader, mut seen) = (
-        aggswitch::capture::Reader::open(&pcap).unwrap(),
+        aggswitch::internals::tools::capture::Reader::open(&pcap).unwrap(),
         std::collections::BTreeSet::new(),
     );
     while let Some(frame) = reader.next_frame().unwrap() {

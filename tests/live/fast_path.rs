@@ -5,11 +5,13 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use aggswitch::Transport::{Roce, Udp};
-use aggswitch::lab::{RackOptions, find_program};
-use aggswitch::port::netlink::Netlink;
+use aggswitch::internals::io::control::runtime;
+use aggswitch::internals::io::netlink::Netlink;
+use aggswitch::internals::protocol::switch::Drop;
+use aggswitch::internals::protocol::switch::status::JobStatus;
+use aggswitch::internals::protocol::wire::roce::Fabric;
+use aggswitch::internals::tools::lab::{RackOptions, find_program};
 use aggswitch::server::ServerOptions;
-use aggswitch::switch::Fabric;
-use aggswitch::switch::status::JobStatus;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -148,16 +150,10 @@ fn receive_offload_leaves_icrcs_valid() {
         let bridged = Bridged::new(3, options);
         assert_fast(&bridged.sum(&[Roce], 1_000_003), roce);
         assert_fast(&bridged.sum(&[Udp], 1_000_003), udp);
-        let drops = bridged
-            .server
-            .control()
-            .data
-            .ask_all(|_, engine| engine.switch.counters().drops.clone());
-        let drops = tokio::runtime::Builder::new_current_thread()
-            .build()
+        let totals = runtime()
             .unwrap()
-            .block_on(drops);
-        assert_eq!(drops.unwrap()[0][aggswitch::switch::Drop::BadIcrc], 0);
+            .block_on(bridged.server.data_plane().totals());
+        assert_eq!(totals.unwrap()[0].counters.drops[Drop::BadIcrc], 0);
     }
 }
 

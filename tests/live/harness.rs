@@ -4,9 +4,9 @@ use std::net::SocketAddrV4;
 use std::process::Command;
 use std::time::Duration;
 
+use aggswitch::internals::protocol::switch::status::JobStatus;
 use aggswitch::lab::{Rack, RackOptions};
 use aggswitch::server::{Attachment, ServerOptions};
-use aggswitch::switch::status::JobStatus;
 use aggswitch::{Config, Group, Op, Server, Transport};
 
 pub fn aggswitch(args: &[&str]) -> Command {
@@ -59,15 +59,9 @@ pub fn check_sum(group: &mut Group, count: usize) {
 
 /// The first job of each of a switch's threads.
 pub fn job_status(server: &Server) -> Vec<JobStatus> {
-    let jobs = server
-        .control()
-        .data
-        .ask_all(|_, engine| engine.switch.jobs(engine.now()).remove(0));
-    tokio::runtime::Builder::new_current_thread()
-        .build()
-        .unwrap()
-        .block_on(jobs)
-        .unwrap()
+    let runtime = aggswitch::internals::io::control::runtime().unwrap();
+    let look = |id| runtime.block_on(server.data_plane().job(id)).unwrap();
+    (1..100).map(look).find(|lanes| !lanes.is_empty()).unwrap()
 }
 
 /// A rack with a switch on its bridge.

@@ -5,6 +5,7 @@ mod bridge;
 #[path = "../common/mod.rs"]
 mod common;
 mod demo;
+mod driver;
 mod fast_path;
 mod harness;
 mod paths;

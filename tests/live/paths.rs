@@ -4,9 +4,9 @@ use std::net::SocketAddrV4;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use aggswitch::control::admin::Admin;
-use aggswitch::lab::{Rack, RackOptions, find_program};
-use aggswitch::port::netns::Namespace;
+use aggswitch::internals::io::netns::Namespace;
+use aggswitch::internals::tools::admin::Admin;
+use aggswitch::internals::tools::lab::{Rack, RackOptions, find_program};
 use aggswitch::server::ServerOptions;
 use aggswitch::{Group, Op, Server, Transport};
 

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::process::Command;
 
-use aggswitch::wire::icrc::Combiner;
-use aggswitch::wire::roce::{Opcode, Write};
-use aggswitch::wire::{Envelope, Frame};
+use aggswitch::internals::protocol::wire::icrc::Combiner;
+use aggswitch::internals::protocol::wire::roce::{Opcode, Write};
+use aggswitch::internals::protocol::wire::{Envelope, Frame};
 use serde_json::{Value, json};
 
 use super::{common, config, frames, golden, json_lines, p4_entries, text};

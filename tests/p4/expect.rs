@@ -3,7 +3,7 @@
 use std::process::Output;
 use std::time::Duration;
 
-use aggswitch::capture::Writer;
+use aggswitch::internals::io::pcap::Writer;
 use serde_json::{Value, json};
 
 use super::{aggswitch, frames, golden, text};

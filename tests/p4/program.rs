@@ -5,9 +5,9 @@ use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
-use aggswitch::tofino::limits;
-use aggswitch::wire::roce::{self, Bth, Opcode, Reth};
-use aggswitch::wire::{Ethernet, Ipv4, Mac, Udp, icrc, switchml};
+use aggswitch::internals::protocol::wire::roce::{self, Bth, Opcode, Reth};
+use aggswitch::internals::protocol::wire::{Ethernet, Ipv4, Mac, Udp, icrc, switchml};
+use aggswitch::internals::tools::tofino::limits;
 use serde_json::Value;
 
 use super::{config, golden, json_lines, p4_entries, repository, text};

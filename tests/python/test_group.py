@@ -219,3 +219,20 @@ def test_a_refused_call_counts(switch, refuse):
             group.allreduce(np.ones(1))
 
     on_ranks(switch, 2, work)
+
+
+def test_started_collectives_on_the_same_memory_and_from_callbacks_keep_their_order(switch):
+    def work(group):
+        values, copies, late = np.ones(300_000), np.zeros((2, 300_000)), np.ones(1)
+        for _ in range(3):
+            group.start(group.allreduce, values)
+        group.start(group.allgather, values, out=copies)
+        group.start(group.allreduce, values[::2])
+        first = group.start(group.allreduce, copies[1])
+        first.add_done_callback(lambda _: group.allreduce(late))
+        last = group.start(group.allreduce, np.full(1, 100.0))
+        assert (last.result(), late) == (200, 2)
+        assert set(copies[0]) == set(values[1::2]) == {8}
+        assert set(copies[1]) == set(values[::2]) == {16}
+
+    on_ranks(switch, 2, work)

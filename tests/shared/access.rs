@@ -3,14 +3,14 @@
 use std::io::ErrorKind;
 use std::net::SocketAddrV4;
 
-use aggswitch::collective::{Call, Chunk, Collective};
 use aggswitch::control::Secret;
-use aggswitch::control::admin::Admin;
-use aggswitch::control::proto::switch_event::Event as Reply;
+use aggswitch::internals::io::control::proto::switch_event::Event as Reply;
+use aggswitch::internals::protocol::collective::{Call, Chunk, Collective};
+use aggswitch::internals::protocol::wire::native::Kind;
+use aggswitch::internals::server::status::Symptom;
+use aggswitch::internals::tools::admin::Admin;
 use aggswitch::lab::{Rack, RackOptions};
 use aggswitch::server::ServerOptions;
-use aggswitch::status::Symptom;
-use aggswitch::wire::native::Kind;
 use aggswitch::{DataType, Group, Server};
 
 use crate::harness::{Bridged, aggswitch, check_sum, output, ranks};

@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use aggswitch::control::proto::switch_event::Event as Reply;
-use aggswitch::control::proto::worker_event::Event;
-use aggswitch::control::proto::{Join, Leave, Ready, Register, RoceTarget};
+use aggswitch::internals::io::control::proto::switch_event::Event as Reply;
+use aggswitch::internals::io::control::proto::worker_event::Event;
+use aggswitch::internals::io::control::proto::{Join, Leave, Ready, Register, RoceTarget};
 use aggswitch::{Error, Group, Server};
 
 use crate::harness::{aggswitch, check_sum};
@@ -147,4 +147,27 @@ fn a_capture_replays_in_a_fraction_of_its_size() {
     drop(input);
     let packets = replay.json()["packets_in"].as_u64().unwrap();
     assert!(replay.end().success() && packets > 0 && packets.is_multiple_of(copies as u64));
+}
+
+#[test]
+fn sides_that_cannot_work_together_are_both_named() {
+    use aggswitch::internals::io::control::proto::{Version, worker_event::Event};
+    let server = aggswitch::Server::on_loopback().unwrap();
+    let mut join = crate::raw::joining("job", 0, 1);
+    join.version = Some(Version {
+        protocol: 9,
+        oldest: 8,
+        release: "7.0.0".into(),
+    });
+    let reason = crate::raw::Stream::open(server.address(), Event::Join(join)).refusal();
+    let start = "the worker speaks protocol 9 (aggswitch 7.0.0) and the switch protocol 2";
+    assert!(
+        reason.starts_with(start) && reason.ends_with("upgrade the switch"),
+        "{reason}"
+    );
+
+    // The first release gave no version. Its workers are served, and its switches refused.
+    assert_eq!(Version::check(None, Some(Version::of_switch())), Ok(()));
+    let reason = Version::check(Some(Version::of_worker()), None).unwrap_err();
+    assert!(reason.ends_with("protocol 1 (aggswitch 0.1.0): upgrade the switch"));
 }

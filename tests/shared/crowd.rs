@@ -5,14 +5,14 @@ use std::net::UdpSocket;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use aggswitch::collective::{Call, Chunk, Collective};
-use aggswitch::control::proto::switch_event::Event as Reply;
+use aggswitch::internals::client::link::{Link, SocketLink};
+use aggswitch::internals::io::control::proto::switch_event::Event as Reply;
+use aggswitch::internals::io::netlink::Interface;
+use aggswitch::internals::protocol::collective::{Call, Chunk, Collective};
+use aggswitch::internals::protocol::wire::native::{FIRST_QPN, Header, Key, Kind, Outgoing};
+use aggswitch::internals::protocol::wire::roce::Fabric;
+use aggswitch::internals::protocol::wire::{Envelope, Host, Mac, roce};
 use aggswitch::lab::RackOptions;
-use aggswitch::port::link::{Link, SocketLink};
-use aggswitch::port::netlink::Interface;
-use aggswitch::switch::Fabric;
-use aggswitch::wire::native::{FIRST_QPN, Header, Key, Kind, Outgoing};
-use aggswitch::wire::{Envelope, Host, Mac, roce};
 use aggswitch::{DataType, Group, Op, Server, Transport};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
@@ -71,8 +71,8 @@ fn sixteen_jobs_are_exact_under_a_flood_of_malformed_frames_and_wrong_keys() {
     }
     let Bridged { server, rack } = &Bridged::new(3, RackOptions::default());
     let (address, hosts) = (server.address(), rack.hosts());
-    let switch = server.control().data.frames.as_ref().unwrap().host;
-    let udp = server.control().data.udp[0];
+    let switch = server.data_plane().frames.as_ref().unwrap().host;
+    let udp = server.data_plane().udp[0];
 
     // The floods come from a host that has workers, and so share their sockets at the switch.
     hosts[0].namespace().enter().unwrap();
@@ -88,7 +88,8 @@ fn sixteen_jobs_are_exact_under_a_flood_of_malformed_frames_and_wrong_keys() {
         mac: Mac::for_ip(ip),
         ip,
     };
-    let mut cable = aggswitch::port::cable::plug(&Interface::by_name("eth0").unwrap()).unwrap();
+    let mut cable =
+        aggswitch::internals::io::cable::plug(&Interface::by_name("eth0").unwrap()).unwrap();
     let (socket, mut random) = (
         UdpSocket::bind((ip, 0)).unwrap(),
         fastrand::Rng::with_seed(2),
@@ -236,7 +237,7 @@ fn churn(switch: &Switch) -> u64 {
 #[test]
 fn churn_leaves_memory_and_descriptors_where_they_began() {
     let lasts = std::env::var("AGGSWITCH_CHURN").unwrap_or("3s".into());
-    let lasts: Duration = aggswitch::units::parse_duration(&lasts).unwrap();
+    let lasts: Duration = aggswitch::internals::io::units::parse_duration(&lasts).unwrap();
     let (switch, began) = (Switch::start(&[]), Instant::now());
     let measure = || (switch.process.descriptors(), switch.process.memory());
     let (descriptors, memory) = measure();

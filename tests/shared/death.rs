@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use aggswitch::capture::Reader;
-use aggswitch::status::Symptom;
+use aggswitch::internals::server::status::Symptom;
+use aggswitch::internals::tools::capture::Reader;
 use aggswitch::{Error, Op, Server};
 use rustix::process::Signal;
 
@@ -135,7 +135,7 @@ fn a_group_that_aborts_between_collectives_tells_the_others() {
 fn a_data_thread_that_dies_ends_the_jobs_of_its_switch() {
     let server = aggswitch::Server::on_loopback().unwrap();
     let mut group = join(server.address(), "job", 1).remove(0);
-    server.control().data.engines[0].send(|_| panic!("as if by a bug"));
+    server.data_plane().crash();
     eventually(|| server.has_failed().then_some(()));
     group.set_timeout(Duration::from_secs(10)).unwrap();
     let error = group.barrier().unwrap_err().to_string();

@@ -1,9 +1,9 @@
 //! A quick, seeded round of fuzzing. Each test also checks that its inputs got past the first gate.
 
-use aggswitch::capture::Reader;
-use aggswitch::control::proto::worker_event::Event;
-use aggswitch::control::proto::{Register, RoceTarget, WorkerEvent};
-use aggswitch::switch::{Counters, Drop};
+use aggswitch::internals::io::control::proto::worker_event::Event;
+use aggswitch::internals::io::control::proto::{Register, RoceTarget, WorkerEvent};
+use aggswitch::internals::protocol::switch::{Counters, Drop};
+use aggswitch::internals::tools::capture::Reader;
 use fastrand::Rng;
 use prost::Message;
 

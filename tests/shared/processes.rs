@@ -6,8 +6,8 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::RwLock;
 use std::time::{Duration, Instant};
 
-use aggswitch::control::admin::Admin;
-use aggswitch::status::{Diagnosis, SwitchStatus, Symptom};
+use aggswitch::internals::server::status::{Diagnosis, SwitchStatus, Symptom};
+use aggswitch::internals::tools::admin::Admin;
 use aggswitch::{Config, Error, Group};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 

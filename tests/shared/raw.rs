@@ -4,12 +4,13 @@ use std::net::{SocketAddrV4, UdpSocket};
 use std::sync::mpsc;
 use std::thread::JoinHandle;
 
-use aggswitch::control::client::{Closed, hold};
-use aggswitch::control::proto::switch_event::Event as Reply;
-use aggswitch::control::proto::worker_event::Event;
-use aggswitch::control::proto::{Join, Ready, Register};
-use aggswitch::wire::Hashed;
-use aggswitch::wire::native::{Header, Key, Kind, Message, Outgoing};
+use aggswitch::internals::client::stream::{Closed, hold};
+use aggswitch::internals::io::control::Dial;
+use aggswitch::internals::io::control::proto::switch_event::Event as Reply;
+use aggswitch::internals::io::control::proto::worker_event::Event;
+use aggswitch::internals::io::control::proto::{Join, Ready, Register};
+use aggswitch::internals::protocol::wire::Hashed;
+use aggswitch::internals::protocol::wire::native::{Header, Key, Kind, Message, Outgoing};
 use tokio::sync::{mpsc::UnboundedSender, oneshot};
 
 use crate::processes::PATIENCE;
@@ -45,8 +46,9 @@ impl Stream {
         let ((incoming, replies), (_alive, dropped)) = (mpsc::channel(), oneshot::channel());
         events.send(first).unwrap();
         let held = async move {
+            let channel = Dial::new(switch).unwrap().connect().await.unwrap();
             tokio::select! {
-                closed = hold(switch, None, outgoing, |reply| _ = incoming.send(reply)) => Some(closed),
+                closed = hold((channel, switch), None, outgoing, |reply| _ = incoming.send(reply)) => Some(closed),
                 _ = dropped => None,
             }
         };

@@ -5,12 +5,12 @@ use std::process::Command;
 use std::time::Duration;
 
 use aggswitch::group::StockGroup;
+use aggswitch::internals::client::link::{Link, SocketLink};
+use aggswitch::internals::protocol::wire::native::{FIRST_QPN, Header, Key, Kind, Outgoing};
+use aggswitch::internals::protocol::wire::roce::Fabric;
+use aggswitch::internals::server::status::Symptom;
 use aggswitch::lab::{Rack, RackOptions};
-use aggswitch::port::link::{Link, SocketLink};
 use aggswitch::server::ServerOptions;
-use aggswitch::status::Symptom;
-use aggswitch::switch::Fabric;
-use aggswitch::wire::native::{FIRST_QPN, Header, Key, Kind, Outgoing};
 use aggswitch::worker::stock::Layout;
 use aggswitch::{Error, Group, Op, Server, Transport};
 
@@ -330,7 +330,7 @@ fn a_partition_key_mismatch_is_diagnosed() {
         ..ServerOptions::default()
     };
     let Bridged { server, rack } = &Bridged::with(1, RackOptions::default(), options);
-    let switch = server.control().data.frames.as_ref().unwrap().host;
+    let switch = server.data_plane().frames.as_ref().unwrap().host;
     let open = || SocketLink::roce(switch, FIRST_QPN, Fabric::default(), None);
     let mut link = rack.hosts()[0].namespace().run(open).unwrap();
     link.send(&[Outgoing::new(Header::new(Kind::Hello, Key(0), 0, 0), &[])])

@@ -4,12 +4,12 @@ use std::io::Write;
 use std::net::{SocketAddrV4, TcpStream, UdpSocket};
 use std::time::Duration;
 
-use aggswitch::capture::Reader;
-use aggswitch::control::admin::Admin;
+use aggswitch::internals::protocol::switch::Drop;
+use aggswitch::internals::server::status::{SEND_REFUSED, SOCKET_OVERFLOW, Symptom};
+use aggswitch::internals::tools::admin::Admin;
+use aggswitch::internals::tools::capture::Reader;
 use aggswitch::lab::RackOptions;
 use aggswitch::server::ServerOptions;
-use aggswitch::status::{SEND_REFUSED, SOCKET_OVERFLOW, Symptom};
-use aggswitch::switch::Drop;
 use aggswitch::{Server, Transport};
 use rustix::process::Signal;
 
@@ -202,7 +202,7 @@ fn the_same_seed_gives_the_same_faults() {
         let (socket, rule) = (rank.socket(), "loss=0.5,direction=down".parse().unwrap());
         admin.set_faults(&[rule], seed).unwrap();
         let sent = admin.status().unwrap().counters.packets_out;
-        let hello = rank.header(aggswitch::wire::native::Kind::Hello, 0);
+        let hello = rank.header(aggswitch::internals::protocol::wire::native::Kind::Hello, 0);
         (0..64).for_each(|len| raw::send(&socket, hello, &[0; 64][..len]));
         eventually(|| (admin.status().unwrap().counters.packets_out == sent + 64).then_some(()));
         socket

@@ -4,16 +4,18 @@
 use std::net::SocketAddrV4;
 use std::time::Duration;
 
-use aggswitch::capture::{Reader, as_packet};
-use aggswitch::collective::{Call, Collective};
-use aggswitch::config::Config;
-use aggswitch::control::proto::{Leave, WorkerEvent, worker_event::Event};
+use aggswitch::internals::client::stream::hold;
+use aggswitch::internals::io::control::Dial;
+use aggswitch::internals::io::control::proto::{Leave, WorkerEvent, worker_event::Event};
+use aggswitch::internals::protocol::collective::{Call, Collective};
+use aggswitch::internals::protocol::switch::native::Path;
+use aggswitch::internals::protocol::switch::{Counters, Settings, Switch, WorkerId};
+use aggswitch::internals::protocol::wire::native::{Geometry, Key, Outgoing};
+use aggswitch::internals::protocol::wire::{Hashed, Host, Mac, Packet, Transmit, icrc, roce};
+use aggswitch::internals::protocol::worker::{Buffers, Handshake, Identity, Tensor, Worker};
+use aggswitch::internals::server::config::Config;
+use aggswitch::internals::tools::capture::{Reader, as_packet};
 use aggswitch::server::FaultRule;
-use aggswitch::switch::native::Path;
-use aggswitch::switch::{Counters, Settings, Switch, WorkerId};
-use aggswitch::wire::native::{Geometry, Key, Outgoing};
-use aggswitch::wire::{Hashed, Host, Mac, Packet, Transmit, icrc, roce};
-use aggswitch::worker::{Buffers, Handshake, Identity, Tensor, Worker};
 use aggswitch::{DataType, WireFormat};
 use prost::Message;
 
@@ -79,7 +81,12 @@ pub fn frames(data: &[u8]) -> Counters {
     let (mut switch, mut now) = (Switch::new(config.settings), Duration::ZERO);
     config.add_jobs(&mut switch).unwrap();
     let mut out = |_: Option<WorkerId>, transmit: Transmit<'_, '_>| {
-        transmit.cut(|sent| assert_ne!(aggswitch::inspect::decode(sent.bytes).icrc, Some(false)));
+        transmit.cut(|sent| {
+            assert_ne!(
+                aggswitch::internals::tools::inspect::decode(sent.bytes).icrc,
+                Some(false)
+            )
+        });
     };
     while let Some((&[low, high], after)) = rest.split_first_chunk() {
         let len = usize::from(u16::from_le_bytes([low, high & 0x7f])).min(after.len());
@@ -88,7 +95,7 @@ pub fn frames(data: &[u8]) -> Counters {
             repair(&mut frame);
         }
         (rest, now) = (&after[len..], now + Duration::from_millis(10));
-        aggswitch::inspect::decode(&frame).to_string();
+        aggswitch::internals::tools::inspect::decode(&frame).to_string();
         switch.receive(now, as_packet(&frame), &mut out);
         switch.flush(now, &mut out);
     }
@@ -102,7 +109,8 @@ pub fn capture(data: &[u8]) -> usize {
         return 0;
     };
     while let Ok(Some(frame)) = reader.next_frame() {
-        as_packet(frame.data).cut(|packet| _ = aggswitch::inspect::decode(packet.bytes));
+        as_packet(frame.data)
+            .cut(|packet| _ = aggswitch::internals::tools::inspect::decode(packet.bytes));
         count += 1;
     }
     count
@@ -127,8 +135,10 @@ pub fn join(switch: SocketAddrV4, mut data: &[u8]) -> usize {
     }
     events.send(Event::Leave(Leave::default())).unwrap();
     let (mut runtime, mut replies) = (tokio::runtime::Builder::new_current_thread(), 0);
-    let held = aggswitch::control::client::hold(switch, None, outgoing, |_| replies += 1);
-    runtime.enable_all().build().unwrap().block_on(held);
+    runtime.enable_all().build().unwrap().block_on(async {
+        let channel = Dial::new(switch).unwrap().connect().await.unwrap();
+        hold((channel, switch), None, outgoing, |_| replies += 1).await;
+    });
     replies
 }
 
@@ -200,7 +210,7 @@ pub fn job(data: &[u8]) -> bool {
             workers: 3,
         };
         let mut worker = Worker::new(identity, geometry, None);
-        worker.begin(Duration::ZERO, &call, 0..call.extent(3));
+        worker.begin(Duration::ZERO, 0, &call, 0..call.extent(3));
         ranks.push((worker, tensor, Handshake::new(identity, vec![512])));
     }
 

@@ -6,13 +6,15 @@ that all ranks know.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from .._errors import MismatchError
 from .._group import Group, Op, Wire
+from .._native import in_default_float_mode
+from ._courier import Courier
 
 
 def allgather(group: Group, outputs: list[Tensor], tensor: Tensor) -> None:
@@ -39,25 +41,27 @@ def reduce_scatter(group: Group, output: Tensor, tensors: list[Tensor], op: Op, 
     _unpack(parts[group.rank], [output])
 
 
-def all_to_all(group: Group, gloo: Any, outputs: list[Tensor], tensors: list[Tensor]) -> None:
+def all_to_all(
+    group: Group, courier: Courier, outputs: list[Tensor], tensors: list[Tensor]
+) -> None:
     """Sends `tensors[r]` to rank r, and fills `outputs[r]` from it."""
     _check(group, outputs, outputs[group.rank])
     _check(group, tensors, outputs[group.rank])
     packed = _pack(tensors)
     received = packed.new_empty(sum(_sizes(outputs)))
-    all_to_all_single(group, gloo, received, packed, _sizes(outputs), _sizes(tensors))
+    all_to_all_single(group, courier, received, packed, _sizes(outputs), _sizes(tensors))
     _unpack(received, outputs)
 
 
 def all_to_all_single(
     group: Group,
-    gloo: Any,
+    courier: Courier,
     output: Tensor,
     tensor: Tensor,
     output_splits: Sequence[int],
     splits: Sequence[int],
 ) -> None:
-    """An all-to-all of the first axis, split as given, or evenly. Uneven ones go to `gloo`."""
+    """An all-to-all of the first axis, split as given, or evenly. Uneven ones go to `courier`."""
     if output.dtype != tensor.dtype:
         raise TypeError(f"the input holds {tensor.dtype}, and the output {output.dtype}")
     sent, awaited = _bytes(group, tensor, splits), _bytes(group, output, output_splits)
@@ -71,36 +75,64 @@ def all_to_all_single(
                 f"ranks disagree in an all-to-all: rank {group.rank} sends {sent[rank]} bytes and "
                 f"expects {awaited[rank]}, and rank {rank} sends {coming} and expects {expected}"
             )
-            group.abort(message)
-            raise MismatchError(message)
+            _disagree(group, message)
     if all(row[2] == row[3] == most for row in theirs):
         group.all_to_all(tensor, out=output)
         return
     received = torch.empty(sum(awaited), dtype=torch.uint8, device="cpu")
-    gloo.alltoall_base(received, _as_bytes(tensor), awaited, sent).wait()
+    parts = _as_bytes(tensor).split_with_sizes(sent), received.split_with_sizes(awaited)
+    courier.swap(*(dict(enumerate(side)) for side in parts))
     _unpack(received.view(output.dtype), [output])
 
 
-def gather(group: Group, gloo: Any, outputs: list[Tensor], tensor: Tensor, root: int) -> None:
-    """Fills the root's `outputs[r]` with rank r's `tensor`, through `gloo`."""
+def gather(
+    group: Group, courier: Courier, outputs: list[Tensor], tensor: Tensor, root: int
+) -> None:
+    """Fills the root's `outputs[r]` with rank r's `tensor`, through `courier`."""
     own = _as_bytes(tensor)
     if group.rank == root:
         _check(group, outputs, tensor, must_be_even=True)
     _agree(group, tensor, root)
     received = [torch.empty_like(own) for _ in outputs]
-    gloo.gather(received, own, root).wait()
+    courier.swap({root: own}, dict(enumerate(received)))
     for part, output in zip(received, outputs, strict=True):
         _unpack(part.view(output.dtype), [output])
 
 
-def scatter(group: Group, gloo: Any, output: Tensor, tensors: list[Tensor], root: int) -> None:
-    """Fills rank r's `output` with the root's `tensors[r]`, through `gloo`."""
+def scatter(
+    group: Group, courier: Courier, output: Tensor, tensors: list[Tensor], root: int
+) -> None:
+    """Fills rank r's `output` with the root's `tensors[r]`, through `courier`."""
     if group.rank == root:
         _check(group, tensors, output, must_be_even=True)
     _agree(group, output, root)
     received = torch.empty(output.nbytes, dtype=torch.uint8, device="cpu")
-    gloo.scatter(received, [_as_bytes(tensor) for tensor in tensors], root).wait()
+    courier.swap(dict(enumerate(map(_as_bytes, tensors))), {root: received})
     _unpack(received.view(output.dtype), [output])
+
+
+def allreduce_sparse(group: Group, tensor: Tensor, op: Op) -> None:
+    """Replaces a sparse `tensor` with the sum of all ranks'."""
+    if op != "sum":
+        raise ValueError(f"sparse tensors can only be summed, and have no {op}")
+    own = in_default_float_mode(lambda: tensor.detach().cpu().coalesce())
+    form = [own.sparse_dim(), *own.shape]
+    rows = group.allgather(torch.tensor([own._nnz(), *form], device="cpu")).tolist()
+    if other := next((row[1:] for row in rows if row[1:] != form), None):
+        _disagree(group, f"ranks disagree on a sparse tensor's dimensions: {form} and {other}")
+    indices = [own.indices().new_empty(own.sparse_dim(), row[0]) for row in rows]
+    values = [own.values().new_empty(row[0], *own.values().shape[1:]) for row in rows]
+    allgather(group, indices, own.indices())
+    allgather(group, values, own.values())
+    parts = torch.cat(indices, 1), torch.cat(values)
+    total = torch.sparse_coo_tensor(*parts, own.shape, check_invariants=True)
+    with torch.no_grad():
+        tensor.copy_(in_default_float_mode(total.coalesce))
+
+
+def _disagree(group: Group, message: str) -> NoReturn:
+    group.abort(message)
+    raise MismatchError(message)
 
 
 def _agree(group: Group, tensor: Tensor, root: int) -> None:
@@ -111,8 +143,7 @@ def _agree(group: Group, tensor: Tensor, root: int) -> None:
             message = "ranks disagree: " + " and ".join(
                 f"rank {r} has {calls[r][0]} bytes for root {calls[r][1]}" for r in (0, rank)
             )
-            group.abort(message)
-            raise MismatchError(message)
+            _disagree(group, message)
 
 
 def _check(group: Group, tensors: list[Tensor], own: Tensor, must_be_even: bool = False) -> None:

@@ -1,26 +1,24 @@
 """A `torch.distributed` process group whose collectives go through a switch."""
 
-import contextlib
 import functools
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NoReturn, cast, get_args
+from typing import Any, cast, get_args
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import HashStore, Store
 
 from .. import _exit
-from .._errors import Error, PeerError, SwitchError
 from .._group import Group, Op, Wire, counted
-from .._native import Member, in_default_float_mode
+from .._native import Meeting
 from . import _lists
-from ._rendezvous import Meeting, meet
-from ._work import DONE, StagedReceive, Work
+from ._courier import Courier, make_gloo, offer
+from ._rendezvous import Exchange, master
+from ._work import DONE, Work
 
 _OPS: dict[int, Op] = {
     dist.ReduceOp.SUM.value: "sum",
@@ -32,7 +30,6 @@ _OPS: dict[int, Op] = {
     dist.ReduceOp.BOR.value: "or",
     dist.ReduceOp.BXOR.value: "xor",
 }
-_UNUSED_TAG = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -77,29 +74,22 @@ class ProcessGroup(dist.ProcessGroup):
         self._wire = _wire(options)
         self._timeout = timeout.total_seconds()
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._meeting = meeting = meet(store, rank, size, timeout)
-        self._gloo = in_default_float_mode(lambda: _make_gloo(meeting, rank, size, timeout))
+        exchange = Exchange(store, rank, size, timeout, offer())
+        self._meeting = meeting = Meeting(rank, size, master(store), exchange)
+        self._courier = Courier(meeting, store, rank, exchange.notes, timeout)
         # PyTorch keeps a group's name in a backend, and asks one about devices.
+        self._backend = _name_holder(rank, size, timeout)
         self._set_default_backend(self.BackendType.CUSTOM)
         for device in ("cpu", "cuda"):
-            self._register_backend(torch.device(device), self.BackendType.CUSTOM, self._gloo)
-        if meeting.shard is not None:
-            _exit.keep_shard(meeting.shard, self._timeout)
+            self._register_backend(torch.device(device), self.BackendType.CUSTOM, self._backend)
         # Last, so that no rank goes on, and perhaps ends the store, while another still reads it.
+        self._group = Group.__new__(Group)
         try:
-            switches, transport = (
-                (",".join(meeting.owners), "udp") if meeting.owners else (None, None)
-            )
-            credentials = (meeting.token, meeting.secret)
-            member = Member(
-                switches, meeting.job, rank, size, transport, *credentials, self._timeout, True
-            )
-            self._group = Group.__new__(Group)
-            self._group._adopt(member)
+            self._group._adopt(meeting.join(self._timeout))
         except BaseException:
-            self._retire_shard()
+            self._courier.close()
             raise
-        _exit.leave_at_exit(self)
+        _exit.leave_at_exit(self, self._timeout)
 
     def getBackendName(self) -> str:
         return "aggswitch"
@@ -107,7 +97,7 @@ class ProcessGroup(dist.ProcessGroup):
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.set_timeout(timeout.total_seconds())
         self._timeout = timeout.total_seconds()
-        self._gloo._set_default_timeout(timeout)
+        self._courier.timeout = timeout
 
     def shutdown(self) -> None:
         self._close(False)
@@ -120,71 +110,60 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
         tensor, op = _only(tensors), _op(opts)
         if tensor.is_sparse:
-            # Gloo gives the tensor new contents, which an alias of it would not pass on.
-            run = functools.partial(self._allreduce_sparse, tensor, opts.reduceOp.op)
+            # It gives the tensor new contents, which an alias of it would not pass on.
+            run = functools.partial(_lists.allreduce_sparse, tensor=tensor, op=op)
             return self._launch(opts, tensors, run)
         wire = self._wire_for(tensor, op)
-        return self._launch(opts, tensors, self._group._run, "allreduce", tensor, None, op, wire)
+        return self._launch(opts, tensors, _run, "allreduce", tensor, None, op, wire)
 
     @_collective
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
         op = _op(opts)
-
-        def run(tensors: list[Tensor]) -> None:
-            for tensor in tensors:
-                self._group.allreduce(tensor, op, wire=self._wire_for(tensor, op))
-
-        return self._launch(opts, tensors, run, tensors)
+        calls = [("allreduce", t, None, op, self._wire_for(t, op)) for t in tensors]
+        return self._launch(opts, tensors, _run_each, calls)
 
     @_collective
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        op, root = _op(opts), opts.rootRank
-
-        def run(tensor: Tensor) -> None:
-            self._group.reduce(tensor, op, root=root, wire=self._wire_for(tensor, op))
-
-        return self._launch(opts, tensors, run, _only(tensors))
+        tensor, op, root = _only(tensors), _op(opts), opts.rootRank
+        call = ("reduce", tensor, None, op, self._wire_for(tensor, op), root, root == self.rank())
+        return self._launch(opts, tensors, _run, *call)
 
     @_collective
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
-        run = functools.partial(self._group.broadcast, root=opts.rootRank)
-        return self._launch(opts, tensors, run, _only(tensors))
+        root = opts.rootRank
+        call = ("broadcast", _only(tensors), None, "sum", "exact", root, root != self.rank())
+        return self._launch(opts, tensors, _run, *call)
 
     @_collective
     def allgather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
-        run = functools.partial(_lists.allgather, self._group)
-        return self._launch(opts, outputs[0], run, _only(outputs), _only(tensors))
+        return self._launch(opts, outputs[0], _lists.allgather, _only(outputs), _only(tensors))
 
     @_collective
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any
     ) -> Work:
-        def run(outputs: list[list[Tensor]], tensors: list[Tensor]) -> None:
+        def run(group: Group, outputs: list[list[Tensor]], tensors: list[Tensor]) -> None:
             for index, tensor in enumerate(tensors):
-                _lists.allgather(self._group, [row[index] for row in outputs], tensor)
+                _lists.allgather(group, [row[index] for row in outputs], tensor)
 
         return self._launch(opts, [t for row in outputs for t in row], run, outputs, tensors)
 
     @_collective
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
-        return cast(Work, self.all_gather_single_coalesced([output], [tensor], opts))
+        return self._launch(opts, [output], _run, "allgather", tensor, output)
 
     @_collective
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], tensors: list[Tensor], opts: Any
     ) -> Work:
-        def run(outputs: list[Tensor], tensors: list[Tensor]) -> None:
-            for output, tensor in zip(outputs, tensors, strict=True):
-                self._group.allgather(tensor, out=output)
-
-        return self._launch(opts, outputs, run, outputs, tensors)
+        calls = [("allgather", *pair) for pair in zip(tensors, outputs, strict=True)]
+        return self._launch(opts, outputs, _run_each, calls)
 
     @_collective
     def reduce_scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
         op, output = _op(opts), _only(outputs)
         wire = self._wire_for(output, op)
-        run = functools.partial(_lists.reduce_scatter, self._group, op=op, wire=wire)
-        return self._launch(opts, outputs, run, output, _only(tensors))
+        return self._launch(opts, outputs, _lists.reduce_scatter, output, _only(tensors), op, wire)
 
     @_collective
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
@@ -194,18 +173,13 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], tensors: list[Tensor], opts: Any
     ) -> Work:
-        op = _op(opts)
-
-        def run(outputs: list[Tensor], tensors: list[Tensor]) -> None:
-            for output, tensor in zip(outputs, tensors, strict=True):
-                self._group.reduce_scatter(tensor, op, out=output, wire=self._wire_for(tensor, op))
-
-        return self._launch(opts, outputs, run, outputs, tensors)
+        op, pairs = _op(opts), zip(tensors, outputs, strict=True)
+        calls = [("reduce-scatter", t, output, op, self._wire_for(t, op)) for t, output in pairs]
+        return self._launch(opts, outputs, _run_each, calls)
 
     @_collective
     def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
-        run = functools.partial(_lists.all_to_all, self._group, self._gloo)
-        return self._launch(opts, outputs, run, outputs, tensors)
+        return self._launch(opts, outputs, _lists.all_to_all, self._courier, outputs, tensors)
 
     @_collective
     def all_to_all_single(
@@ -216,20 +190,16 @@ class ProcessGroup(dist.ProcessGroup):
         splits: list[int],
         opts: Any,
     ) -> Work:
-        run = functools.partial(
-            _lists.all_to_all_single,
-            self._group,
-            self._gloo,
-            output_splits=[int(split) for split in output_splits],
-            splits=[int(split) for split in splits],
-        )
-        return self._launch(opts, [output], run, output, tensor)
+        both = [[int(split) for split in side] for side in (output_splits, splits)]
+        run = _lists.all_to_all_single
+        return self._launch(opts, [output], run, self._courier, output, tensor, *both)
 
     @_collective
     def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
-        filled = _only(outputs) if outputs else []
-        run = functools.partial(_lists.gather, self._group, self._gloo, root=opts.rootRank)
-        return self._launch(opts, filled, run, filled, _only(tensors))
+        filled, tensor = _only(outputs) if outputs else [], _only(tensors)
+        return self._launch(
+            opts, filled, _lists.gather, self._courier, filled, tensor, opts.rootRank
+        )
 
     @_collective
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
@@ -239,22 +209,25 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective
     def scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
-        run = functools.partial(_lists.scatter, self._group, self._gloo, root=opts.rootRank)
-        return self._launch(opts, outputs, run, _only(outputs), _only(tensors) if tensors else [])
+        output, parts = _only(outputs), _only(tensors) if tensors else []
+        return self._launch(
+            opts, outputs, _lists.scatter, self._courier, output, parts, opts.rootRank
+        )
 
     @_collective
     def barrier(self, opts: Any) -> Work:
         # It is negative when unset.
-        seconds = opts.timeout.total_seconds()
-        if seconds <= 0:
-            return self._launch(opts, [], self._group.barrier)
+        if opts.timeout <= timedelta():
+            return self._launch(opts, [], _run, "barrier", bytearray(), None)
+        return self._launch(opts, [], lambda _: self.monitored_barrier(opts.timeout))
 
-        def run() -> None:
-            self._group.set_timeout(seconds)
-            self._group.barrier()
-            self._group.set_timeout(self._timeout)
-
-        return self._launch(opts, [], run)
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """A barrier with its own timeout. Every rank that waits is told all the ranks that are late."""
+        self._group.set_timeout(timeout.total_seconds() if timeout else self._timeout)
+        self._group.barrier()
+        self._group.set_timeout(self._timeout)
 
     # The names that these had before.
     _allgather_base = all_gather_single
@@ -264,21 +237,16 @@ class ProcessGroup(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
-        staged = _only(tensors).detach().resolve_conj().resolve_neg().cpu().contiguous()
-        return cast(dist.Work, self._gloo.send([staged], dstRank, tag))
+        return self._courier.send(_only(tensors), dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> dist.Work:
-        return _receive(_only(tensors), lambda into: self._gloo.recv([into], srcRank, tag))
+        return self._courier.receive(_only(tensors), srcRank, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
-        return _receive(_only(tensors), lambda into: self._gloo.recv_anysource([into], tag))
+        return self._courier.receive(_only(tensors), None, tag)
 
     def _count(self, error: BaseException) -> None:
         self._group._count(error)
-
-    def _allreduce_sparse(self, tensor: Tensor, op: object) -> None:
-        self._group.barrier()
-        self._gloo.allreduce([tensor], op).wait()
 
     def _wire_for(self, tensor: Tensor, op: Op) -> Wire:
         if self._wire != "exact" and tensor.dtype is torch.float32 and op in ("sum", "avg"):
@@ -288,39 +256,26 @@ class ProcessGroup(dist.ProcessGroup):
     def _launch(
         self, opts: Any, outputs: list[Tensor], run: Callable[..., object], *args: Any
     ) -> Work:
-        """Calls `run(*args)`: now and on this thread, or in its turn on the group's."""
+        """Calls `run(group, *args)`: now and on this thread, or in its turn on the group's."""
+        group = self._group
         if not opts.asyncOp:
-            self._attempt(run, args)
+            run(group, *args)
             return DONE
         # The caller may change its lists, or point its tensors elsewhere, before the turn comes.
         seen: list[Tensor] = []
-        task = functools.partial(self._attempt_in_turn, run, _alias(list(args), seen))
+        args = _alias(args, seen)
+        task: Callable[[], Any] = functools.partial(run, group, *args)
+        rehearse = (lambda stand_in: run(stand_in, *args)) if run in (_run, _run_each) else None
         if device := next((t.device for t in (*seen, *outputs) if t.is_cuda), None):
             ready = torch.cuda.current_stream(device).record_event()
             task = functools.partial(self._on_side_stream, device, ready, task)
-        return Work(list(outputs), self._group._background.start(task))
+        return Work(list(outputs), group._start(task, rehearse, self._fail))
 
-    def _attempt(self, run: Callable[..., object], args: Any) -> None:
-        try:
-            run(*args)
-        except (SwitchError, PeerError) as error:
-            self._blame(error)
-
-    def _attempt_in_turn(self, run: Callable[..., object], args: Any) -> None:
-        try:
-            self._attempt(run, args)
-        except (ValueError, TypeError) as error:
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, ValueError | TypeError):
             self._count(error)
-            error._is_harmless = True  # type: ignore[union-attr]
-            raise
-
-    def _blame(self, error: Error) -> NoReturn:
-        """Raises `error`, or if it is the loss of an embedded shard, the loss of the shard's rank."""
-        for address in re.findall(r"[\d.]+:\d+", str(error)):
-            if (rank := self._meeting.owners.get(address)) not in (None, self.rank()):
-                message = f"rank {rank} is gone, and with it its shard: {error}"
-                raise PeerError(message, rank) from None
-        raise error
+        else:
+            self._group._give_up(error)
 
     def _on_side_stream(self, device: torch.device, ready: Any, task: Callable[[], None]) -> None:
         """Stages after the kernels that made the input, and beside those queued since.
@@ -339,18 +294,16 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _close(self, has_failed: bool) -> None:
         self._group._close(has_failed)
-        self._retire_shard()
+        self._courier.close()
 
-    def _retire_shard(self) -> None:
-        shard, self._meeting.shard = self._meeting.shard, None
-        if shard is None or not _exit.retire_shard(shard):
-            return
-        # The process will stay for its peers, so none must be left waiting for it in Gloo. That has
-        # no call to hang up, but closes all its connections when a receive times out.
-        for peer in set(range(self.size())) - {self.rank()}:
-            with contextlib.suppress(RuntimeError):
-                work = self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
-                work.wait(timedelta(milliseconds=1))
+
+def _run(group: Group, *call: Any) -> None:
+    group._run(*call)
+
+
+def _run_each(group: Group, calls: list[Any]) -> None:
+    for call in calls:
+        group._run(*call)
 
 
 def _wire(options: object) -> Wire:
@@ -363,16 +316,16 @@ def _wire(options: object) -> Wire:
     return cast(Wire, wire)
 
 
-def _make_gloo(meeting: Meeting, rank: int, size: int, timeout: timedelta) -> Any:
-    gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo
-    store = PrefixStore("gloo", meeting.store)
-    if meeting.address is None or os.environ.get("GLOO_SOCKET_IFNAME"):
-        return gloo(store, rank, size, timeout)
-    # By itself Gloo takes the address of the host's name, which the others often cannot reach.
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=meeting.address)]
-    options._timeout = timeout
-    return gloo(store, rank, size, options)
+class _Backend(torch._C._distributed_c10d.Backend):
+    def getBackendName(self) -> str:
+        return "aggswitch"
+
+
+def _name_holder(rank: int, size: int, timeout: timedelta) -> Any:
+    try:
+        return _Backend(rank, size)
+    except TypeError:  # An older PyTorch lets Python make no backend of its own.
+        return make_gloo("127.0.0.1", HashStore(), 0, 1, timeout)
 
 
 def _op(opts: Any) -> Op:
@@ -396,10 +349,3 @@ def _alias(item: Any, seen: list[Tensor]) -> Any:
         return item
     seen.append(item.detach())
     return seen[-1]
-
-
-def _receive(tensor: Tensor, post: Callable[[Tensor], dist.Work]) -> dist.Work:
-    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()):
-        return post(tensor)
-    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    return StagedReceive(post(staged), staged, tensor)

@@ -61,27 +61,3 @@ class Work(dist.Work):
 
 # What every blocking call gives, since making one for each would be much of a small call's time.
 DONE = Work([])
-
-
-class StagedReceive(dist.Work):
-    """Gloo's receive into `staged`, which then goes to a tensor that Gloo cannot fill."""
-
-    def __init__(self, inner: dist.Work, staged: torch.Tensor, tensor: torch.Tensor) -> None:
-        super().__init__()
-        self._inner, self._staged, self._tensor = inner, staged, tensor
-        self._is_done = False
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._is_done and self._inner.wait(timeout or timedelta()):
-            with torch.inference_mode():
-                self._tensor.data.copy_(self._staged)
-            self._is_done = True
-        return self._is_done
-
-    def is_completed(self) -> bool:
-        return self._is_done
-
-    def source_rank(self) -> int:
-        return self._inner._source_rank()
-
-    _source_rank = source_rank

@@ -20,4 +20,4 @@ if rank == 1:
 elif rank == 2:
     dist.recv(total, 1)
     assert total.equal(rows[1])
-print(",".join(dist.group.WORLD._meeting.owners) + "\n", end="")
+print(dist.group.WORLD._meeting.switches + "\n", end="")

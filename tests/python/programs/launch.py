@@ -6,6 +6,7 @@ Importing PyTorch takes seconds, so it is done once and the ranks are forked. Ea
 program does. The store outlives them all, as torchrun's outlives a restart.
 """
 
+import faulthandler
 import importlib
 import json
 import os
@@ -32,6 +33,7 @@ def become_rank(scenario, rank, log):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    faulthandler.dump_traceback_later(140)
     signal.alarm(150)
     scenario(rank)
     sys.exit(0)

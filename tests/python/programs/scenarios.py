@@ -1,6 +1,7 @@
 """What the ranks of the PyTorch tests do. Nothing here imports aggswitch before PyTorch has."""
 
 import os
+import resource
 import signal
 import sys
 import time
@@ -210,3 +211,46 @@ def denormals_survive_a_caller_that_flushes_them(rank):
         assert total.view(torch.int32) == 1
     assert collectives.summed(sparse)._values().view(torch.int32) == 1
     assert (least * 2).view(torch.int32) == 0
+
+
+@ranks(2)
+def three_hundred_groups_cost_no_more_than_gloos(rank):
+    def cost(count, backend):
+        """The descriptors and threads of one group."""
+
+        def look():
+            return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+
+        before = look()
+        for _ in range(count):
+            group = dist.new_group(backend=backend)
+            dist.all_reduce(total := torch.ones(1), group=group, async_op=True).wait()
+            assert total == 2
+        return [(now - then) / count for then, now in zip(before, look(), strict=True)]
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    join()
+    ours, theirs = cost(300, "aggswitch"), cost(10, "gloo")
+    assert ours[0] <= theirs[0] and ours[1] <= theirs[1], (ours, theirs)
+    dist.destroy_process_group()
+
+
+@ranks(3)
+def subgroups_send_through_one_mesh_and_keep_their_messages_apart(rank):
+    join()
+    groups = [None, dist.new_group([1, 2]), dist.new_group([1, 2])]
+    cases = [(group, tag) for group in groups for tag in (0, 7, 65535, 65536, 2**31 - 1)]
+    if rank == 1:
+        sends = [dist.isend(torch.tensor([n]), 2, *case) for n, case in enumerate(cases)]
+        assert all(send.wait() for send in sends)
+    elif rank == 2:
+        for number, case in reversed(list(enumerate(cases))):
+            assert dist.recv(got := torch.tensor([-1]), None, *case) == 1 and got == number
+    if rank:
+        parts = [torch.empty(1), torch.empty(1)] if rank == 2 else None
+        dist.gather(torch.ones(1) * rank, parts, 2, groups[1])
+        assert rank == 1 or torch.cat(parts).tolist() == [1, 2]
+        dist.destroy_process_group(groups[1])
+        dist.monitored_barrier(groups[2])
+    dist.barrier()

@@ -1,0 +1,29 @@
+//! Everything that touches the kernel, and the crate's only `unsafe` code. Of the protocol it knows
+//! the wire types alone.
+
+pub mod attach;
+pub mod cable;
+pub mod control;
+pub mod ethtool;
+mod explain;
+pub mod float;
+pub mod fork;
+pub mod heap;
+pub(crate) mod inbox;
+pub mod netlink;
+pub mod netns;
+pub(crate) mod outbox;
+pub mod owner;
+pub mod packet;
+pub mod pcap;
+pub(crate) mod socket;
+pub mod spawn;
+pub mod splice;
+pub mod sysfs;
+pub mod udp;
+pub mod units;
+pub mod verbs;
+mod vnet;
+
+pub(crate) use explain::Explain;
+pub use socket::{Errors, wait};

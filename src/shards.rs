@@ -1,0 +1,279 @@
+//! Embedded shards: a job that needs no switch, since the first rank of each host runs one.
+//!
+//! The ranks find each other through an exchange that the caller hands in, such as PyTorch's store
+//! or MPI. A process has one shard, which all its groups share.
+
+use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use prost::Message;
+
+use crate::client::config::{Config, MAX_SWITCHES, Shard, Transport, variable};
+use crate::client::error::Error;
+use crate::client::launch::{machine_id, random_id};
+use crate::io::control::Secret;
+use crate::io::fork::PerProcess;
+use crate::io::netns;
+use crate::protocol::wire::Rank;
+use crate::server::Server;
+
+/// What the ranks have agreed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Meeting {
+    /// What to join with. It keeps this process's shard running, and so does what joins.
+    pub config: Config,
+    /// Where the other ranks can reach this one, if that is known.
+    pub address: Option<Ipv4Addr>,
+}
+
+/// What each rank tells the others.
+#[derive(Clone, Message)]
+struct Hello {
+    /// The same for exactly those ranks that share a loopback interface.
+    #[prost(string, tag = "1")]
+    host: String,
+    /// Its address toward the landmark, or 0.
+    #[prost(fixed32, tag = "2")]
+    address: u32,
+    #[prost(bool, tag = "3")]
+    has_switch: bool,
+    /// From rank 0, the job's name and secret.
+    #[prost(string, tag = "4")]
+    job: String,
+    #[prost(string, tag = "5")]
+    secret: String,
+    /// The address and token of its process's shard, if it has one.
+    #[prost(string, tag = "6")]
+    shard: String,
+    #[prost(string, tag = "7")]
+    token: String,
+    /// Why it cannot run one.
+    #[prost(string, tag = "8")]
+    trouble: String,
+}
+
+/// Names a job at random, and finds it switches: those of `AGGSWITCH`, or else embedded shards.
+///
+/// `exchange` gives every rank's bytes in rank order, and is called once or twice, by all ranks alike.
+/// A shard listens on loopback if all ranks share a host, and otherwise on the address that routes
+/// to `landmark`, a host that they can all reach.
+///
+/// ```
+/// let alone = |own: &[u8]| Ok::<_, aggswitch::Error>(vec![own.to_vec()]);
+/// let meeting = aggswitch::shards::meet(0, 1, "localhost", alone)?;
+/// aggswitch::Group::join(&meeting.config)?.barrier()?;
+/// # Ok::<(), aggswitch::Error>(())
+/// ```
+pub fn meet<E: From<Error>>(
+    rank: usize,
+    workers: usize,
+    landmark: &str,
+    mut exchange: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>, E>,
+) -> Result<Meeting, E> {
+    let mut config = Config::unidentified(Some(rank), Some(workers))?;
+    let mut exchange = |own: &Hello| -> Result<Vec<Hello>, E> {
+        let all = exchange(&own.encode_to_vec())?;
+        let hellos = Vec::from_iter(
+            all.iter()
+                .filter_map(|hello| Hello::decode(&hello[..]).ok()),
+        );
+        let garbled = || {
+            Error::Io(format!(
+                "the exchange did not give the words of {workers} ranks"
+            ))
+        };
+        Ok(Some(hellos)
+            .filter(|all| all.len() == workers && rank < workers)
+            .ok_or_else(garbled)?)
+    };
+    let mut shard = Use::existing().map_err(Error::from)?;
+    let mut own = introduce(&config, landmark).map_err(Error::from)?;
+    own.offer(shard.as_deref());
+    let mut hellos = exchange(&own)?;
+
+    let says = |has_switch| {
+        hellos
+            .iter()
+            .position(|hello| hello.has_switch == has_switch)
+    };
+    if let (Some(with), Some(without)) = (says(true), says(false)) {
+        let text = format!("AGGSWITCH is set for rank {with} and not for rank {without}");
+        return Err(Error::Switch(text).into());
+    }
+    let mut hosts = std::collections::HashSet::new();
+    let firsts = (0..workers).filter(|&rank| hosts.insert(hellos[rank].host.clone()));
+    let owners = Vec::from_iter(firsts.take(MAX_SWITCHES));
+    let is_local = owners.len() == 1;
+    let address = if is_local {
+        Some(Ipv4Addr::LOCALHOST)
+    } else {
+        public_address(&own, &hellos)
+    };
+
+    // With a secret of the user's, reading the exchange is not enough to join.
+    let users = config.secret.as_ref().map_or(&[][..], Secret::expose);
+    config.secret = Secret::new([hellos[0].secret.as_bytes(), users].concat());
+    (config.job, config.launch) = (hellos[0].job.clone(), hellos[0].job.clone());
+    if own.has_switch {
+        return Ok(Meeting { config, address });
+    }
+
+    let serves = |hello: &Hello| {
+        (hello.shard.parse()).is_ok_and(|at: SocketAddrV4| is_local || !at.ip().is_loopback())
+    };
+    if !owners.iter().all(|&owner| serves(&hellos[owner])) {
+        if owners.contains(&rank) && !serves(&own) {
+            let no_route = "it knows no IPv4 address that the other hosts can reach: set MASTER_ADDR to one, or set AGGSWITCH";
+            match address
+                .ok_or(std::io::Error::other(no_route))
+                .and_then(Use::start)
+            {
+                Ok(started) => own.offer(Some(&**shard.insert(started))),
+                Err(error) => own.trouble = format!("rank {rank} cannot run a shard: {error}"),
+            }
+        }
+        hellos = exchange(&own)?;
+    }
+    if let Some(hello) = hellos.iter().find(|hello| !hello.trouble.is_empty()) {
+        return Err(Error::Switch(crate::protocol::text::printable(&hello.trouble)).into());
+    }
+    let addresses = Vec::from_iter(owners.iter().map(|&owner| &*hellos[owner].shard));
+    (config.switches, config.transport) = (addresses.join(","), Transport::Udp);
+    config.shards = Vec::from_iter(owners.iter().map(|&owner| Shard {
+        owner: owner as Rank,
+        token: Secret::new(&hellos[owner].token),
+        keeper: shard.take_if(|_| owner == rank).map(|shard| shard as _),
+    }));
+    Ok(Meeting { config, address })
+}
+
+/// Waits at most `patience` for the jobs on this process's shard to end, and stops it. A process
+/// calls this as it ends, after its groups have left, since other ranks may still need the shard.
+pub fn outstay(patience: Duration, is_interrupted: &dyn Fn() -> bool) {
+    let has_jobs = || SHARDS.lock().iter().any(|shard| shard.server.has_jobs());
+    let began = Instant::now();
+    while began.elapsed() < patience && has_jobs() && !is_interrupted() {
+        std::thread::sleep(LOOK_EVERY);
+    }
+    let shards = std::mem::take(&mut *SHARDS.lock());
+    drop(shards);
+}
+
+/// Whether this process runs a shard.
+pub fn is_running() -> bool {
+    !SHARDS.lock().is_empty()
+}
+
+fn introduce(config: &Config, landmark: &str) -> std::io::Result<Hello> {
+    let mut hello = Hello {
+        host: format!("{} {}", machine_id()?, netns::current()?),
+        address: address_toward(landmark).map_or(0, Ipv4Addr::to_bits),
+        has_switch: variable("AGGSWITCH").is_some(),
+        ..Hello::default()
+    };
+    if config.rank == 0 {
+        let name = Some(&*config.job).filter(|name| !name.is_empty());
+        hello.job = format!("{}-{}", name.unwrap_or("group"), &random_id()?[..12]);
+        hello.secret = random_id()?;
+    }
+    Ok(hello)
+}
+
+impl Hello {
+    fn offer(&mut self, shard: Option<&Use>) {
+        if let Some(shard) = shard {
+            (self.shard, self.token) = (shard.address.to_string(), shard.token.clone());
+        }
+    }
+}
+
+/// This host's address on the route to `host`. Nothing is sent.
+fn address_toward(host: &str) -> Option<Ipv4Addr> {
+    let probe = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
+    probe.connect((host, 9)).ok()?;
+    match probe.local_addr().ok()?.ip() {
+        std::net::IpAddr::V4(ip) => Some(ip),
+        std::net::IpAddr::V6(_) => None,
+    }
+}
+
+/// On the landmark itself, its name often stands for a loopback address.
+fn public_address(own: &Hello, all: &[Hello]) -> Option<Ipv4Addr> {
+    let public = |hello: &Hello| {
+        Some(Ipv4Addr::from_bits(hello.address))
+            .filter(|ip| !ip.is_unspecified() && !ip.is_loopback())
+    };
+    public(own).or_else(|| address_toward(&all.iter().find_map(public)?.to_string()))
+}
+
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+
+/// There is a second only if the first is on loopback, or in another network namespace.
+static SHARDS: PerProcess<Vec<Running>> = PerProcess::new();
+
+struct Running {
+    server: Server,
+    namespace: u64,
+    token: String,
+    users: Weak<Use>,
+}
+
+/// What keeps a shard running. After the last, it stays until its jobs have ended.
+struct Use {
+    address: SocketAddrV4,
+    token: String,
+}
+
+impl Use {
+    fn of(shard: &mut Running) -> Arc<Self> {
+        shard.users.upgrade().unwrap_or_else(|| {
+            let (address, token) = (shard.server.address(), shard.token.clone());
+            let users = Arc::new(Self { address, token });
+            shard.users = Arc::downgrade(&users);
+            users
+        })
+    }
+
+    /// The newest shard in this thread's network namespace.
+    fn existing() -> std::io::Result<Option<Arc<Self>>> {
+        let (namespace, mut shards) = (netns::current()?, SHARDS.lock());
+        let usable =
+            |shard: &&mut Running| shard.namespace == namespace && !shard.server.has_failed();
+        Ok(shards.iter_mut().rfind(usable).map(Self::of))
+    }
+
+    fn start(ip: Ipv4Addr) -> std::io::Result<Arc<Self>> {
+        let token = random_id()?;
+        let mut shard = Running {
+            server: Server::shard(ip, Secret::new(&token))?,
+            namespace: netns::current()?,
+            token,
+            users: Weak::new(),
+        };
+        let users = Self::of(&mut shard);
+        SHARDS.lock().push(shard);
+        Ok(users)
+    }
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        // Says whether a shard that has no users still has jobs.
+        let retire = || {
+            let mut shards = SHARDS.lock();
+            let is_unused = |shard: &Running| shard.users.strong_count() == 0;
+            shards.retain(|shard| !is_unused(shard) || shard.server.has_jobs());
+            shards.iter().any(is_unused)
+        };
+        if retire() {
+            let thread = std::thread::Builder::new().name("aggswitch-shard".into());
+            let _ = thread.spawn(move || {
+                while retire() {
+                    std::thread::sleep(LOOK_EVERY);
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! `aggswitch status`: a running switch at one moment.
+
+use std::io::Write;
+
+use super::remote::Remote;
+use crate::protocol::text::printable_json;
+
+/// Show a switch's jobs, workers, queue pairs and drops, and what is wrong
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    remote: Remote,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<u8> {
+    let status = args.remote.connect()?.status()?;
+    let text = match args.json {
+        true => printable_json(&serde_json::to_string(&status)?) + "\n",
+        false => status.to_string(),
+    };
+    std::io::stdout().write_all(text.as_bytes())?;
+    Ok(0)
+}
