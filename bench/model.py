@@ -3,8 +3,12 @@
 import math
 import statistics
 from dataclasses import dataclass, field
+from typing import Any
 
 KIB, MIB = 1 << 10, 1 << 20
+
+# What a contender prints for a case.
+Line = dict[str, Any]
 
 # The contenders that set the pace. Gloo's bf16 is shown too, but it reduces another type.
 PEERS = ("Open MPI", "Gloo")
@@ -42,17 +46,29 @@ class Setup:
     switches: int = 1
     switch_rate: int = 0
     socket_buffer: int = 0
+    ranks_per_host: int = 1
+    # Whether each rank has a busy loop beside it, and whether it has a session of its own.
+    busy: bool = False
+    setsid: bool = False
+
+    @property
+    def hosts(self) -> int:
+        """How many hosts the workers are on."""
+        return self.workers // self.ranks_per_host
 
     def __str__(self) -> str:
         switches = "1 switch" if self.switches == 1 else f"{self.switches} switches"
+        hosts = "1 host" if self.hosts == 1 else f"{self.hosts} hosts"
         parts = [
-            f"{self.workers} workers",
+            f"{self.workers} workers" + (f" on {hosts}" if self.ranks_per_host > 1 else ""),
             self.mtu != 9000 and f"MTU {self.mtu:,}",
             self.rate and f"{self.rate} Mbit/s",
             self.loss and f"{self.loss * 100:g}% loss",
             not self.switches and "embedded shards",
             self.switch_rate and f"{switches} at {self.switch_rate} Mbit/s",
             self.socket_buffer and f"{format_size(self.socket_buffer)} buffers",
+            self.busy and "busy cores",
+            self.setsid and "setsid",
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 

@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from model import Setup
+from model import Line, Setup
 
 TIMEOUT_SECONDS = 120
+# It ends with its parent.
+BUSY_LOOP = "setpriv --pdeathsig KILL sh -c 'while :; do :; done' >/dev/null 2>&1"
 
 
 class RunError(Exception):
@@ -23,8 +25,8 @@ class RunError(Exception):
 
 
 @dataclass(frozen=True)
-class Host:
-    """A host, known by the shell that `lab` started on it."""
+class Place:
+    """A rank's place, known by the shell that `lab` started there."""
 
     pid: int
 
@@ -33,7 +35,7 @@ class Host:
         return f"/proc/{self.pid}/ns/{kind}"
 
     def enter(self) -> None:
-        """Moves this process, which must have one thread, to the host and its environment."""
+        """Moves this process, which must have one thread, to its host and its environment."""
         variables = Path(f"/proc/{self.pid}/environ").read_bytes().split(b"\0")
         os.environb.clear()
         os.environb.update(variable.partition(b"=")[::2] for variable in variables if variable)
@@ -50,18 +52,32 @@ class Rack:
     """A running rack."""
 
     setup: Setup
-    hosts: list[Host]
+    ranks: list[Place]
 
-    def run(self, rank: Callable[[], object], hosts: int | None = None) -> list[dict[str, Any]]:
-        """Calls `rank` on every host, or on the first `hosts`, and gives the JSON that is printed.
+    def wrapper(self) -> list[str]:
+        """What a launcher must put before a rank's command, to start it as `run` would."""
+        busy = ["sh", "-c", f'{BUSY_LOOP} & exec "$@"', "sh"]
+        return ["setsid", "--wait"] * self.setup.setsid + busy * self.setup.busy
+
+    def run(self, rank: Callable[[], object], is_launcher: bool = False) -> list[Line]:
+        """Calls `rank` for every rank, or once if it launches them, and gives the JSON printed.
 
         Each call is in a fork of this process, so PyTorch is imported only once.
         """
         fork = multiprocessing.get_context("fork")
+
+        def settled() -> None:
+            if self.setup.setsid:
+                os.setsid()
+            if self.setup.busy:
+                subprocess.Popen(f"exec {BUSY_LOOP}", shell=True)
+            rank()
+
+        places, work = (self.ranks[:1], rank) if is_launcher else (self.ranks, settled)
         with tempfile.TemporaryFile("a+") as output, tempfile.TemporaryFile("a+") as errors:
             processes = [
-                fork.Process(target=_be_rank, args=(host, rank, output, errors))
-                for host in self.hosts[:hosts]
+                fork.Process(target=_be_rank, args=(place, work, output, errors))
+                for place in places
             ]
             for process in processes:
                 process.start()
@@ -73,11 +89,11 @@ class Rack:
             return [json.loads(line) for line in output if line.startswith("{")]
 
 
-def _be_rank(host: Host, rank: Callable[[], object], output: IO[str], errors: IO[str]) -> None:
+def _be_rank(place: Place, rank: Callable[[], object], output: IO[str], errors: IO[str]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(output.fileno(), 1)
     os.dup2(errors.fileno(), 2)
-    host.enter()
+    place.enter()
     rank()
 
 
@@ -105,8 +121,9 @@ def _wait(processes: list[multiprocessing.context.ForkProcess]) -> str:
 @contextmanager
 def open_rack(aggswitch: Path, setup: Setup) -> Iterator[Rack]:
     """Builds the rack. Leaving it ends everything that still runs there."""
-    command = [str(aggswitch), "lab", f"--workers={setup.workers}", f"--mtu={setup.mtu}"]
+    command = [str(aggswitch), "lab", f"--workers={setup.hosts}", f"--mtu={setup.mtu}"]
     command += [f"--loss={setup.loss}"]
+    command += [f"--ranks-per-host={setup.ranks_per_host}"] * (setup.ranks_per_host > 1)
     command += [f"--switches={setup.switches}" if setup.switches else "--no-switch"]
     for flag, rate in (("rate", setup.rate), ("switch-rate", setup.switch_rate)):
         command += [f"--{flag}={rate}mbit"] if rate else []
@@ -121,6 +138,6 @@ def open_rack(aggswitch: Path, setup: Setup) -> Iterator[Rack]:
             if not all(lines):
                 raise RunError("the lab did not start")
             shells = sorted((int(rank), int(pid)) for rank, pid in lines)
-            yield Rack(setup, [Host(pid) for _, pid in shells])
+            yield Rack(setup, [Place(pid) for _, pid in shells])
         finally:
             lab.terminate()

@@ -24,6 +24,42 @@ def allreduces(*sizes: int) -> list[Case]:
 OTHERS = ("reduce", "broadcast", "allgather", "reduce-scatter", "all-to-all")
 
 SUITES = {
+    "host": Suite(
+        "One host",
+        [Setup(workers=ranks, ranks_per_host=ranks) for ranks in (2, 4, 8)],
+        allreduces(4, KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB),
+        ("UDP", "Open MPI"),
+        rounds=3,
+    ),
+    "host-collectives": Suite(
+        "The other collectives on one host",
+        [Setup(workers=4, ranks_per_host=4)],
+        [Case(size, name) for name in OTHERS for size in (KIB, 3_000_000)] + [Case(0, "barrier")],
+        ("UDP", "Open MPI"),
+    ),
+    "torchrun": Suite(
+        "PyTorch on one host, each rank in a session of its own as under torchrun",
+        [Setup(workers=n, ranks_per_host=n, switches=0, setsid=True) for n in (2, 4, 8)],
+        allreduces(4, KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB),
+        ("PyTorch", "Gloo"),
+    ),
+    "hosts": Suite(
+        "Four ranks a host, on rate-limited links",
+        [Setup(4 * n, rate=500, ranks_per_host=4, switches=s) for s in (1, 0) for n in (3, 4)],
+        allreduces(16 * MIB),
+        ("PyTorch", *PEERS),
+        rounds=1,
+    ),
+    "busy": Suite(
+        "A busy loop beside every rank, and ranks in sessions of their own",
+        [
+            Setup(workers, ranks_per_host=each, busy=busy, setsid=setsid)
+            for workers, each in ((2, 2), (2, 1), (8, 1))
+            for busy, setsid in ((True, False), (False, True), (True, True))
+        ],
+        allreduces(KIB, 64 * KIB, MIB, 16 * MIB),
+        ("UDP", "PyTorch", "Gloo"),
+    ),
     "headline": Suite(
         "Allreduce by size",
         [Setup()],

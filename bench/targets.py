@@ -27,9 +27,17 @@ def _ratio(slow: Result | None, fast: Result) -> float | None:
     return slow.time / fast.time if slow and slow.time and fast.time else None
 
 
-def _over_peers(suite: str, case: Case, contender: str) -> float | None:
+def _over_peers(suite: str, setup: Setup, case: Case, contender: str) -> float | None:
     """The speed-up over the best peer that is wanted, if any is."""
     match suite, contender:
+        case "host", "UDP":
+            return 3 if case.size >= 64 * KIB else 1
+        case "torchrun", "PyTorch":
+            return 4
+        case "hosts", "PyTorch":
+            return 1.75 if setup.switches else 1.2
+        case "busy" | "host-collectives", "UDP" | "PyTorch":
+            return 1
         case "headline" | "sizes", "UDP" if case.size <= 64 * MIB:
             return 2
         case "headline" | "sizes", "RoCE":
@@ -48,10 +56,10 @@ def _of_result(table: Table, result: Result) -> Iterator[Target]:
     def beside(other: Setup) -> float | None:
         return _ratio(table.get((other, case), {}).get(name), result)
 
-    if wanted := _over_peers(result.suite, case, name):
+    if wanted := _over_peers(result.suite, setup, case, name):
         yield Target(name, "the best peer", wanted, speed_up(row, name))
     match result.suite, name:
-        case "links", "UDP":
+        case ("links", "UDP") | ("hosts", "PyTorch") if setup.switches:
             share = result.time and 8 * case.size / result.time / setup.rate
             yield Target(name, "the link rate", 0.95 if setup.mtu == 9000 else 0.88, share)
         case "links", "UDP, bf16 wire":

@@ -245,3 +245,22 @@ fn bad_options_are_refused_with_the_reason() {
         assert!(errors.contains(complaint), "{options}: {errors}");
     }
 }
+
+#[test]
+fn a_host_runs_several_ranks_which_bench_finds() {
+    if !common::namespaces_work() {
+        return;
+    }
+    let script = format!(
+        "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE; {} bench allreduce --time=0 --type=f32,f16,i8 --op=sum,avg --sizes=300KB",
+        env!("CARGO_BIN_EXE_aggswitch")
+    );
+    let output = lab("--workers=2 --ranks-per-host=2", &script)
+        .output()
+        .unwrap();
+    let title = "# aggswitch allreduce, 4 ranks, shared memory on 2 hosts, and udp between them";
+    let mut lines = sorted_lines(&output);
+    lines.retain(|line| line.starts_with(['0', '1', '2', '3']) || line.starts_with("# agg"));
+    assert!(output.status.success());
+    assert_eq!(lines, [title, "0/4 0/2", "1/4 1/2", "2/4 0/2", "3/4 1/2"]);
+}

@@ -105,6 +105,9 @@ pub struct Config {
     /// The UDP source port of the first lane, which picks its path under ECMP. Each further lane
     /// adds one. By default they are random.
     pub source_port: Option<u16>,
+    /// Whether ranks of one host fold through shared memory first. Without it, every rank talks to
+    /// the switch.
+    pub shared_memory: bool,
     /// Lets a program stop a call that is waiting.
     pub interrupt: Option<Interrupt>,
 }
@@ -131,6 +134,7 @@ impl Config {
             timeout: Duration::from_secs(600),
             rate_limit: None,
             source_port: None,
+            shared_memory: true,
             interrupt: None,
         }
     }
@@ -208,6 +212,12 @@ impl Config {
         config.timeout = parse("AGGSWITCH_TIMEOUT", get, crate::io::units::parse_duration)?
             .unwrap_or(config.timeout);
         config.rate_limit = parse("AGGSWITCH_RATE_LIMIT", get, crate::io::units::parse_rate)?;
+        let switch = |text: &str| match &*text.to_lowercase() {
+            "1" | "true" | "on" | "yes" => Ok(true),
+            "0" | "false" | "off" | "no" => Ok(false),
+            _ => Err("it is 0 or 1"),
+        };
+        config.shared_memory = parse("AGGSWITCH_SHARED_MEMORY", get, switch)?.unwrap_or(true);
         config.source_port = parse("AGGSWITCH_SOURCE_PORT", get, str::parse)?;
         Ok(config)
     }

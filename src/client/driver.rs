@@ -9,16 +9,16 @@ use std::time::{Duration, Instant};
 use super::config::{Config, Interrupt};
 use super::error::Error;
 use super::join;
-use super::lanes::Lanes;
 use super::session::{CHECK_EVERY, Canceller, Session};
+use super::tiers::Tiers;
 use crate::io::float::DefaultMode;
+use crate::io::waiter::Waiter;
 use crate::protocol::collective::Call;
+use crate::protocol::host::Layout;
 use crate::protocol::reduce::Element;
 use crate::protocol::wire::Rank;
 use crate::protocol::worker::{Buffers, Stats, Tensor, Tensors};
 
-/// After its last message a rank polls this long, giving way to any other thread, before it sleeps.
-const POLL_FOR: Duration = Duration::from_micros(200);
 /// The most collectives in flight. Later ones wait their turn.
 const MOST_IN_FLIGHT: usize = 64;
 
@@ -74,7 +74,7 @@ impl<T: Element> Memory for (Vec<T>, Vec<T>) {
 /// ```
 pub struct Driver<M> {
     session: Session,
-    lanes: Lanes,
+    tiers: Tiers,
     calls: Calls<M>,
     /// How many of the calls, from the oldest, are in flight.
     begun: usize,
@@ -84,7 +84,8 @@ pub struct Driver<M> {
     timeout: Duration,
     interrupt: Option<Interrupt>,
     epoch: Instant,
-    heard_at: Duration,
+    waiter: Waiter,
+    polled_at: Instant,
     checked_at: Duration,
     /// Whether the last turn got anything.
     is_busy: bool,
@@ -142,10 +143,10 @@ impl<M: Memory> Tensors for Lending<'_, '_, M> {
 impl<M: Memory> Driver<M> {
     /// Joins a job, and returns when all its ranks have. Dropping the driver leaves the job.
     pub fn join(config: &Config) -> Result<Self, Error> {
-        let (session, lanes) = join::join(config)?;
+        let (session, tiers) = join::join(config)?;
         Ok(Self {
             session,
-            lanes,
+            tiers,
             calls: Calls {
                 rank: config.rank as Rank,
                 workers: config.workers,
@@ -158,7 +159,8 @@ impl<M: Memory> Driver<M> {
             timeout: config.timeout,
             interrupt: config.interrupt.clone(),
             epoch: Instant::now(),
-            heard_at: Duration::ZERO,
+            waiter: Waiter::default(),
+            polled_at: Instant::now(),
             checked_at: Duration::ZERO,
             is_busy: false,
         })
@@ -198,7 +200,7 @@ impl<M: Memory> Driver<M> {
             true => Duration::ZERO,
             false if self.calls.queue.is_empty() => return None,
             false => {
-                (self.lanes.deadline().unwrap_or(Duration::MAX)).min(self.checked_at + CHECK_EVERY)
+                (self.tiers.deadline().unwrap_or(Duration::MAX)).min(self.checked_at + CHECK_EVERY)
             }
         };
         Some(self.epoch + due)
@@ -207,7 +209,7 @@ impl<M: Memory> Driver<M> {
     /// What becomes readable when something comes. Ask before each wait: `None` means poll at once.
     pub fn descriptors(&mut self) -> Option<Vec<BorrowedFd<'_>>> {
         let fate = &self.session.fate;
-        (self.lanes.descriptors()).unwrap_or_else(|error| {
+        (self.tiers.descriptors()).unwrap_or_else(|error| {
             fate.fail(error.into());
             None
         })
@@ -215,13 +217,10 @@ impl<M: Memory> Driver<M> {
 
     /// Waits until a poll is worth making.
     pub fn wait(&mut self) {
-        if self.is_busy {
+        if self.is_busy || self.calls.queue.is_empty() || self.waiter.linger(self.polled_at) {
             return;
         }
         let now = Instant::now();
-        if now < self.epoch + self.heard_at + POLL_FOR {
-            return std::thread::yield_now();
-        }
         let wait = self
             .deadline()
             .map(|due| due.saturating_duration_since(now));
@@ -237,9 +236,13 @@ impl<M: Memory> Driver<M> {
         self.timeout = timeout;
     }
 
+    pub(super) fn layout(&self) -> Layout {
+        (self.tiers.layout().cloned()).unwrap_or_else(|| Layout::apart(self.calls.workers))
+    }
+
     /// What this rank has sent and dropped.
     pub fn stats(&self) -> Stats {
-        self.lanes.stats()
+        self.tiers.stats()
     }
 
     /// A way to end the job from another thread.
@@ -282,7 +285,7 @@ impl<M: Memory> Driver<M> {
     fn check(&self, call: Call, buffers: &mut Buffers<'_>) -> Result<[Range<usize>; 2], Error> {
         let Calls { rank, workers, .. } = self.calls;
         Tensor::new(call, rank, workers, buffers.again()).map_err(Error::Invalid)?;
-        self.lanes.check_call(&call).map_err(Error::Invalid)?;
+        self.tiers.check_call(call).map_err(Error::Invalid)?;
         Ok(buffers.addresses())
     }
 
@@ -320,24 +323,26 @@ impl<M: Memory> Driver<M> {
             self.is_busy = false;
             return Ok(());
         }
-        let now = self.epoch.elapsed();
+        self.polled_at = Instant::now();
+        let now = self.polled_at - self.epoch;
         if self.begun == 0 {
             self.session.fate.check_collective(self.calls.finished)?;
             self.checked_at = now;
         }
         while self.may_begin() {
             let number = self.calls.finished + self.begun as u64;
-            self.lanes
-                .begin(now, number, &self.calls.queue[self.begun].call);
-            (self.begun, self.heard_at) = (self.begun + 1, now);
+            self.tiers
+                .begin(now, number, self.calls.queue[self.begun].call);
+            self.begun += 1;
+            self.waiter.progress();
         }
 
-        self.is_busy = self.lanes.turn(now, &mut Lending(&mut self.calls, lent))?;
+        self.is_busy = self.tiers.turn(now, &mut Lending(&mut self.calls, lent))?;
         if self.is_busy {
-            self.heard_at = now;
+            self.waiter.progress();
         }
         let unfinished = self
-            .lanes
+            .tiers
             .oldest()
             .unwrap_or(self.calls.finished + self.begun as u64);
         while self.calls.finished < unfinished {
@@ -348,16 +353,17 @@ impl<M: Memory> Driver<M> {
 
         let is_due = now >= self.checked_at + CHECK_EVERY;
         if self.begun == 0 || is_due {
-            self.lanes.tell_blocks(&self.session);
+            self.tiers.tell(now, &self.session);
         }
         // An answer that has come counts, though the job has ended since.
-        if self.begun > 0 && (is_due || now >= self.heard_at + POLL_FOR) {
+        if self.begun > 0 && (is_due || self.waiter.is_sleepy()) {
             self.session.fate.check_collective(self.calls.finished)?;
         }
         if self.begun > 0 && is_due {
             self.checked_at = now;
             Interrupt::check(self.interrupt.as_ref())?;
-            self.lanes.check_progress(now, self.timeout)?;
+            self.tiers
+                .check_progress(now, self.timeout, &self.session)?;
         }
         Ok(())
     }

@@ -84,6 +84,11 @@ impl Group {
         self.member.workers()
     }
 
+    /// The ranks of each host, in the order of folding. A host is the ranks that share memory.
+    pub fn hosts(&self) -> &[Vec<u16>] {
+        self.member.layout.hosts()
+    }
+
     /// Replaces `data` on every rank with the reduction of all ranks' `data`.
     pub fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<(), Error> {
         let call = self.reduction::<T>(Collective::Allreduce, data.len(), op);

@@ -10,10 +10,14 @@ use super::link::Link;
 use super::session::Session;
 use crate::io::control::proto::worker_event::Event;
 use crate::protocol::collective::{Call, Collective};
+use crate::protocol::wire::Rank;
 use crate::protocol::worker::{Stall, Stats, Tensors, Worker};
 
 /// A lane is worth its packets if it gets this many bytes.
 const LEAST_STRIPE: u64 = 16 << 10;
+
+/// With more busy lanes than this, one system call finds those that have anything.
+const MOST_ASKED: usize = 2;
 
 /// A rank's way through one thread of one switch.
 pub(super) struct Lane {
@@ -24,21 +28,32 @@ pub(super) struct Lane {
     pub switch: usize,
     /// Whether that has been told that its packets do not pass.
     pub is_blocked: bool,
+    /// This worker's rank in the job, where its messages may give its host's number.
+    pub rank: Rank,
 }
 
 pub(super) struct Lanes {
     lanes: Vec<Lane>,
     workers: usize,
-    total_weight: u64,
+    body_size: usize,
+    /// For each busy lane, whether anything has come. Empty while they are few.
+    ready: Vec<bool>,
 }
 
 impl Lanes {
-    pub fn new(lanes: Vec<Lane>, workers: usize) -> Self {
+    /// The lanes of one of `workers`, whose messages all hold `body_size` bytes.
+    pub fn new(lanes: Vec<Lane>, workers: usize, body_size: usize) -> Self {
         Self {
-            total_weight: lanes.iter().map(|lane| lane.weight).sum(),
             lanes,
             workers,
+            body_size,
+            ready: Vec::new(),
         }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.lanes.is_empty()
     }
 
     pub fn stats(&self) -> Stats {
@@ -51,20 +66,27 @@ impl Lanes {
 
     /// Says what is wrong if the lanes cannot carry `call`.
     pub fn check_call(&self, call: &Call) -> Result<(), String> {
-        self.lanes
-            .iter()
-            .try_for_each(|lane| lane.worker.check(call))
+        call.check_fit(self.workers, self.body_size)
     }
 
-    pub fn begin(&mut self, now: Duration, number: u64, call: &Call) {
-        let (count, mut before) = (self.lanes.len(), 0);
-        for (index, lane) in self.lanes.iter_mut().enumerate() {
-            let weights = before..before + lane.weight;
-            before = weights.end;
-            let range = stripe(call, self.workers, count, weights, self.total_weight);
+    /// Starts on `range` of the extent of `call`, or on all of it.
+    pub fn begin(&mut self, now: Duration, number: u64, call: &Call, range: Option<Range<u64>>) {
+        let range = range.unwrap_or(0..call.extent(self.workers));
+        let copies = if call.collective == Collective::AllToAll {
+            self.workers as u64
+        } else {
+            1
+        };
+        let worth = (range.end - range.start) * copies / LEAST_STRIPE;
+        let count = self.lanes.len().min(worth.max(1) as usize);
+        let lanes = &mut self.lanes[..count];
+        let (total, mut before) = (lanes.iter().map(|lane| lane.weight).sum(), 0);
+        for (index, lane) in lanes.iter_mut().enumerate() {
+            let stripe = stripe(&range, before..before + lane.weight, total);
+            before += lane.weight;
             // The first lane always takes part, so ranks that disagree on the length meet there.
-            if index == 0 || !range.is_empty() {
-                lane.worker.begin(now, number, call, range);
+            if index == 0 || !stripe.is_empty() {
+                lane.worker.begin(now, number, call, stripe);
             }
         }
     }
@@ -72,9 +94,14 @@ impl Lanes {
     /// Sends what is due and takes some of what has come. Says whether anything had.
     #[inline]
     pub fn turn(&mut self, now: Duration, tensors: &mut impl Tensors) -> Result<bool, Error> {
-        let mut any = false;
+        self.ready.clear();
+        let busy = || self.lanes.iter().filter(|lane| !lane.worker.is_done());
+        if busy().count() > MOST_ASKED {
+            crate::io::readable(busy().map(|lane| lane.link.socket()), &mut self.ready)?;
+        }
+        let (mut any, mut ready) = (false, self.ready.iter());
         for lane in self.lanes.iter_mut().filter(|lane| !lane.worker.is_done()) {
-            any |= lane.turn(now, tensors)?;
+            any |= lane.turn(now, tensors, *ready.next().unwrap_or(&true))?;
         }
         Ok(any)
     }
@@ -112,40 +139,53 @@ impl Lanes {
         }
     }
 
-    /// Gives the reason to stop waiting, if there is one.
-    pub fn check_progress(&self, now: Duration, timeout: Duration) -> Result<(), Error> {
-        if let Some(lane) = self.lanes.iter().find(|lane| lane.worker.is_cut_off()) {
-            return Err(Error::Switch(lane.trouble()));
-        }
-        let is_stalled = |lane: &&Lane| {
-            !lane.worker.is_done() && now.saturating_sub(lane.worker.last_progress()) > timeout
-        };
-        let Some(lane) = self.lanes.iter().find(is_stalled) else {
-            return Ok(());
-        };
-        let stall = lane.worker.stall();
-        Err(Error::Timeout {
-            after: timeout,
-            reason: stall.to_string(),
-            waiting_for: match stall {
-                Stall::WaitingFor(ranks) => ranks,
-                _ => Vec::new(),
-            },
-        })
+    /// Gives up on a path that has carried nothing for too long.
+    pub fn check_paths(&self) -> Result<(), Error> {
+        let cut_off = self.lanes.iter().find(|lane| lane.worker.is_cut_off());
+        cut_off.map_or(Ok(()), |lane| Err(Error::Switch(lane.trouble())))
+    }
+
+    /// Why the lane that has waited longest is not moving.
+    pub fn stall(&self) -> Option<Stall> {
+        self.slowest().map(Lane::stall)
+    }
+
+    /// The same, if it has waited for all of `timeout`.
+    pub fn stalled(&self, now: Duration, timeout: Duration) -> Option<Stall> {
+        let is_late = |lane: &&Lane| now.saturating_sub(lane.worker.last_progress()) > timeout;
+        self.slowest().filter(is_late).map(Lane::stall)
+    }
+
+    fn slowest(&self) -> Option<&Lane> {
+        let busy = self.lanes.iter().filter(|lane| !lane.worker.is_done());
+        busy.min_by_key(|lane| lane.worker.last_progress())
     }
 }
 
 impl Lane {
+    fn stall(&self) -> Stall {
+        match self.worker.stall() {
+            Stall::DataLost(_, size) => Stall::DataLost(self.rank, size),
+            Stall::Silence(_) => Stall::Silence(self.rank),
+            others => others,
+        }
+    }
+
     fn trouble(&self) -> String {
         let refusal = self
             .link
             .refusal()
             .map(|error| format!(" (sending said: {error})"));
-        format!("{}{}", self.worker.stall(), refusal.unwrap_or_default())
+        format!("{}{}", self.stall(), refusal.unwrap_or_default())
     }
 
     #[inline]
-    fn turn(&mut self, now: Duration, tensors: &mut impl Tensors) -> Result<bool, Error> {
+    fn turn(
+        &mut self,
+        now: Duration,
+        tensors: &mut impl Tensors,
+        is_ready: bool,
+    ) -> Result<bool, Error> {
         let (mut sent, was_idle) = (Ok(()), self.worker.is_idle());
         self.worker.transmit(now, tensors, |messages| {
             if let Err(error) = self.link.send(messages) {
@@ -153,8 +193,8 @@ impl Lane {
             }
         });
         sent?;
-        if was_idle && !self.worker.is_idle() {
-            // Nothing can have come yet, and the switch may need this core to answer.
+        // After a first request nothing can have come yet, and the switch may need this core to answer.
+        if !is_ready || was_idle && !self.worker.is_idle() {
             return Ok(false);
         }
         let mut agreed = Ok(());
@@ -167,42 +207,25 @@ impl Lane {
     }
 }
 
-/// The part of a call for the lane that holds `weights` of the `total`, among `lanes`.
-fn stripe(
-    call: &Call,
-    workers: usize,
-    lanes: usize,
-    weights: Range<u64>,
-    total: u64,
-) -> Range<u64> {
-    let extent = call.extent(workers);
-    let copies = if call.collective == Collective::AllToAll {
-        workers as u64
-    } else {
-        1
-    };
-    let is_small = extent * copies < LEAST_STRIPE * lanes as u64;
+/// The part of `range` for the lane that holds `weights` of the `total`.
+fn stripe(range: &Range<u64>, weights: Range<u64>, total: u64) -> Range<u64> {
+    let len = range.end - range.start;
     let cut = |weight: u64| match weight {
         0 => 0,
-        _ if is_small || weight == total => extent,
+        _ if weight == total => len,
         // Whole elements of any type.
-        _ => (u128::from(extent) * u128::from(weight) / u128::from(total)) as u64 & !7,
+        _ => (u128::from(len) * u128::from(weight) / u128::from(total)) as u64 & !7,
     };
-    cut(weights.start)..cut(weights.end)
+    range.start + cut(weights.start)..range.start + cut(weights.end)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::reduce::DataType;
 
     #[test]
-    fn stripes_follow_weights_and_small_calls_take_the_first_lane() {
-        let stripes = |count| {
-            let call = Call::new(Collective::Allreduce, DataType::U8, count);
-            [0..1, 1..4].map(|weights| stripe(&call, 8, 2, weights, 4))
-        };
-        assert_eq!(stripes(1_000_003), [0..250_000, 250_000..1_000_003]);
-        assert_eq!(stripes(1000), [0..1000, 1000..1000]);
+    fn stripes_follow_weights() {
+        let stripes = [0..1, 1..4].map(|weights| stripe(&(8..1_000_011), weights, 4));
+        assert_eq!(stripes, [8..250_008, 250_008..1_000_011]);
     }
 }

@@ -14,6 +14,7 @@ use super::error::Error;
 use super::session::{CHECK_EVERY, Canceller};
 use crate::io::fork;
 use crate::protocol::collective::Call;
+use crate::protocol::host::Layout;
 use crate::protocol::worker::Buffers;
 
 /// A collective that has been started: its memory, and what happens at its end.
@@ -62,6 +63,7 @@ pub struct Member {
     interrupt: Option<Interrupt>,
     rank: usize,
     workers: usize,
+    pub(super) layout: Layout,
     generation: u64,
 }
 
@@ -81,6 +83,7 @@ impl Member {
         let driver = Driver::join(config)?;
         Ok(Arc::new(Self {
             canceller: driver.canceller(),
+            layout: driver.layout(),
             driver: Mutex::new(Some(driver)),
             holder: AtomicUsize::new(0),
             queue: Mutex::default(),

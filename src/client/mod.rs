@@ -14,6 +14,7 @@ pub mod session;
 pub mod stock;
 pub mod stream;
 mod switchboard;
+mod tiers;
 
 pub use self::config::{Config, Interrupt, Transport};
 pub use self::error::Error;

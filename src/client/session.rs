@@ -110,7 +110,7 @@ impl Fate {
         Err(Error::Peer { rank, reason })
     }
 
-    /// The ranks that a switch last said were not ready.
+    /// The ranks that a switch last said were not ready, or late.
     pub fn absent(&self) -> Vec<Rank> {
         self.details().absent.clone()
     }
@@ -118,7 +118,6 @@ impl Fate {
     /// Takes what concerns the whole job, and gives back the rest.
     fn note(&self, reply: Reply, owner: Option<Rank>) -> Option<Reply> {
         match reply {
-            Reply::Heartbeat(heartbeat) if heartbeat.absent.is_empty() => {}
             Reply::Heartbeat(heartbeat) => {
                 self.details().absent = heartbeat.absent.iter().map(|&rank| rank as Rank).collect();
             }
@@ -232,11 +231,22 @@ impl Session {
         let _ = self.fate.events[switch].send(event);
     }
 
+    pub fn send_all(&self, event: &Event) {
+        (0..self.replies.len()).for_each(|switch| self.send(switch, event.clone()));
+    }
+
+    /// Runs `task` on the control thread, until the handle aborts it.
+    pub fn spawn(
+        &self,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) -> tokio::task::AbortHandle {
+        self.switchboard.runtime.spawn(task).abort_handle()
+    }
+
     /// Says that this rank goes after `collectives`, unless the job has failed.
     pub fn leave(&self, collectives: u64) {
         if self.generation == fork::generation() && self.fate.check().is_ok() {
-            (0..self.replies.len())
-                .for_each(|switch| self.send(switch, Event::Leave(Leave { collectives })));
+            self.send_all(&Event::Leave(Leave { collectives }));
         }
     }
 

@@ -184,3 +184,20 @@ pub fn wait<'a>(
         Err(error) => Err(error.into()),
     }
 }
+
+/// Adds to `ready` whether each of `sockets` is worth reading now. It adds nothing if one is `None`.
+pub fn readable<'a>(
+    sockets: impl Iterator<Item = Option<BorrowedFd<'a>>>,
+    ready: &mut Vec<bool>,
+) -> io::Result<()> {
+    let watch = |fd: Option<_>| Some(PollFd::from_borrowed_fd(fd?, PollFlags::IN));
+    let Some(mut watched) = sockets.map(watch).collect::<Option<Vec<_>>>() else {
+        return Ok(());
+    };
+    match rustix::event::poll(&mut watched, Some(&Timespec::default())) {
+        Ok(_) => ready.extend(watched.iter().map(|socket| !socket.revents().is_empty())),
+        Err(rustix::io::Errno::INTR) => {}
+        Err(error) => return Err(error.into()),
+    }
+    Ok(())
+}

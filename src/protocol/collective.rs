@@ -154,6 +154,17 @@ impl Call {
         }
     }
 
+    /// Says what is wrong, if the call cannot travel among `workers` in bodies of `body_size` bytes.
+    #[inline]
+    pub(crate) fn check_fit(&self, workers: usize, body_size: usize) -> Result<(), String> {
+        if self.max_span(workers, body_size) == 0 {
+            return Err(format!(
+                "all-to-all on {workers} hosts needs a larger MTU: a message holds {body_size} bytes"
+            ));
+        }
+        Self { root: 0, ..*self }.check(workers)
+    }
+
     /// Says what is wrong, if a job of `workers` cannot make this call.
     #[inline]
     pub fn check(&self, workers: usize) -> Result<(), String> {
@@ -197,6 +208,33 @@ impl fmt::Display for Call {
             write!(out, ", root {}", self.root)?;
         }
         out.write_str(")")
+    }
+}
+
+/// What a switch knows of a job whose ranks there are hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tiers {
+    /// How many ranks all the hosts have.
+    pub ranks: usize,
+    /// The most that one has.
+    pub largest_host: usize,
+}
+
+impl Tiers {
+    /// What a host divides its part of an average by. An f16 has no room for the sum, so that is
+    /// scaled by a power of two, which rounds nothing above the denormals.
+    #[inline]
+    pub fn host_divisor(&self, dtype: DataType) -> f64 {
+        match dtype {
+            DataType::F16 => self.largest_host.next_power_of_two() as f64,
+            _ => 1.0,
+        }
+    }
+
+    /// What the switch then divides by.
+    #[inline]
+    pub fn divisor(&self, dtype: DataType) -> f64 {
+        self.ranks as f64 / self.host_divisor(dtype)
     }
 }
 
@@ -300,14 +338,22 @@ impl Chunk {
     }
 
     /// Whether a job of `workers`, with bodies of at most `body_size` bytes, can serve the chunk.
+    /// Its ranks may be hosts, if it `has_tiers`.
     #[inline]
-    pub fn is_valid(&self, workers: usize, body_size: usize) -> bool {
-        let call = &self.call;
+    pub fn is_valid(&self, workers: usize, body_size: usize, has_tiers: bool) -> bool {
+        let root = if has_tiers { 0 } else { self.call.root };
+        let call = &Call { root, ..self.call };
         let misaligned = (self.offset as usize | self.span) & (call.wire_type().size() - 1) != 0;
         call.check(workers).is_ok()
             && self.span <= call.max_span(workers, body_size)
             && self.offset + self.span as u64 <= call.extent(workers)
             && !(call.collective.reduces() && misaligned)
+    }
+
+    /// Between hosts, the root field holds more than the root.
+    #[inline]
+    fn is_root(&self, rank: Rank, workers: usize) -> bool {
+        rank == self.call.root % workers as Rank
     }
 
     /// The part of the chunk that lies in `rank`'s block, for a call whose extent is all blocks.
@@ -323,7 +369,7 @@ impl Chunk {
     pub fn request_len(&self, rank: Rank, workers: usize) -> usize {
         match self.call.collective {
             Collective::Allreduce | Collective::Reduce | Collective::ReduceScatter => self.span,
-            Collective::Broadcast if rank == self.call.root => self.span,
+            Collective::Broadcast if self.is_root(rank, workers) => self.span,
             Collective::Broadcast | Collective::Barrier => 0,
             Collective::Allgather => self.share(rank).len(),
             Collective::AllToAll => self.span * (workers - 1),
@@ -336,7 +382,7 @@ impl Chunk {
     pub fn answer_len(&self, rank: Rank, workers: usize) -> usize {
         match self.call.collective {
             Collective::Allreduce => self.span,
-            Collective::Reduce if rank == self.call.root => self.span,
+            Collective::Reduce if self.is_root(rank, workers) => self.span,
             Collective::Reduce | Collective::Barrier => 0,
             Collective::Broadcast | Collective::Allgather => {
                 let gave_all = self.request_len(rank, workers) == self.span;

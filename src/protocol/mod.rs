@@ -5,6 +5,7 @@ pub mod codes;
 pub mod collective;
 #[cfg(feature = "server")]
 pub mod faults;
+pub mod host;
 #[cfg(all(test, feature = "server"))]
 mod model;
 pub mod rdma_sender;

@@ -23,9 +23,11 @@ pub fn output(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// A rank that goes through the switch, as if it had a host to itself.
 pub fn config(switches: impl ToString, rank: usize, workers: usize) -> Config {
     let mut config = Config::new(switches, "test", rank, workers);
     config.timeout = Duration::from_secs(60);
+    config.shared_memory = false;
     config
 }
 

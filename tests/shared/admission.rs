@@ -59,7 +59,10 @@ fn absurd_joins_are_refused_under_a_memory_cap() {
 
     let rank = raw::Rank::admitted(switch.address, joining("job", 0, 2));
     let targets = vec![RoceTarget::default(); 1_000_000];
-    rank.stream.send(Event::Register(Register { targets }));
+    rank.stream.send(Event::Register(Register {
+        targets,
+        leader: None,
+    }));
     let Some(Reply::Ended(ended)) = rank.stream.reply() else {
         panic!("a million queue pairs were taken");
     };
@@ -73,7 +76,10 @@ fn a_worker_that_fails_or_talks_nonsense_while_its_job_forms_is_named() {
     let server = Server::on_loopback().unwrap();
     let register = |count| {
         let targets = vec![RoceTarget::default(); count];
-        Event::Register(Register { targets })
+        Event::Register(Register {
+            targets,
+            leader: None,
+        })
     };
     let ready = |message_size| {
         Event::Ready(Ready {

@@ -10,15 +10,6 @@ use rustix::process::Signal;
 use crate::harness::{aggswitch, check_sum};
 use crate::processes::*;
 
-/// Checks that every one of `survivors` fails, and gives `cause` as the reason.
-#[track_caller]
-fn all_fail(survivors: &mut [Process], cause: &str) {
-    for survivor in survivors {
-        assert_eq!(survivor.end().code(), Some(1));
-        assert!(survivor.log().contains(cause), "{}", survivor.log());
-    }
-}
-
 #[test]
 fn a_killed_worker_is_named_within_five_seconds_and_the_job_can_be_rerun() {
     let _turn = keep_deadlines();

@@ -9,10 +9,14 @@ mod death;
 #[allow(dead_code, reason = "some of it is for the other program that uses it")]
 #[path = "../live/harness.rs"]
 mod harness;
+mod hosts;
 mod mutation;
 mod outputs;
 mod processes;
 mod raw;
 mod reports;
 mod seeing;
+#[allow(dead_code, reason = "some of it is for the simulated rack")]
+#[path = "../sim/steps.rs"]
+mod steps;
 mod targets;

@@ -99,7 +99,10 @@ fn damaged_configs_are_taken_or_refused() {
 fn damaged_joins_leave_the_switch_as_it_was() {
     let switch = Switch::start(&[]);
     let stream = |targets| {
-        let register = Event::Register(Register { targets });
+        let register = Event::Register(Register {
+            targets,
+            leader: None,
+        });
         let events = [
             Event::Join(joining("job", 1, 2)),
             register,

@@ -118,6 +118,7 @@ impl Process {
         command.args([format!("--switch={switch}"), format!("--job={job}")]);
         // Slowly, so as to leave the processors to the other tests.
         command.env("AGGSWITCH_RATE_LIMIT", "200mbit");
+        command.env("AGGSWITCH_SHARED_MEMORY", "0");
         Self::start(command.args([format!("--rank={rank}"), format!("--workers={workers}")]))
     }
 
@@ -169,6 +170,15 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+    }
+}
+
+/// Checks that every one of `survivors` fails, and gives `cause` as the reason.
+#[track_caller]
+pub fn all_fail(survivors: &mut [Process], cause: &str) {
+    for survivor in survivors {
+        assert_eq!(survivor.end().code(), Some(1));
+        assert!(survivor.log().contains(cause), "{}", survivor.log());
     }
 }
 

@@ -28,6 +28,7 @@ pub fn joining(job: &str, rank: u32, workers: u32) -> Join {
         rank,
         workers,
         stripe: "switch 1 of weights [1]".into(),
+        version: Some(aggswitch::internals::io::control::proto::Version::of_worker()),
         ..Join::default()
     }
 }

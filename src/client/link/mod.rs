@@ -37,6 +37,11 @@ pub trait Link: Send {
     /// A descriptor that becomes readable when something comes. `None` if it may have come already.
     fn prepare_to_wait(&mut self) -> io::Result<Option<BorrowedFd<'_>>>;
 
+    /// The socket that is readable whenever something has come, if there is one.
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
     /// The last reason that the host gave for not sending, to explain a failure with.
     fn refusal(&self) -> Option<&io::Error>;
 

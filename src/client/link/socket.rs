@@ -194,6 +194,10 @@ impl Link for SocketLink {
         Ok(Some(self.socket.as_fd()))
     }
 
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
     fn refusal(&self) -> Option<&io::Error> {
         self.outbox.refusals.errors.latest.as_ref()
     }

@@ -9,7 +9,7 @@ use super::lanes::{Widen, load, store};
 use super::{DataType, Op};
 
 /// Runs the loop that was compiled for `dtype` and `op`.
-pub fn dispatch(dtype: DataType, op: Op, inputs: &[&[u8]], out: &mut [u8]) {
+pub fn dispatch(dtype: DataType, op: Op, divisor: f64, inputs: &[&[u8]], out: &mut [u8]) {
     // A block's accumulators fill at most half of AVX2's sixteen registers.
     macro_rules! integer {
         ($t:ty, $block:literal, mean in $wide:ty) => {{
@@ -28,7 +28,7 @@ pub fn dispatch(dtype: DataType, op: Op, inputs: &[&[u8]], out: &mut [u8]) {
     }
     macro_rules! float {
         ($t:ty, $block:literal, in $wide:ty) => {{
-            let count = inputs.len() as $wide;
+            let count = divisor as $wide;
             // CPUs differ in the sign and payload of the NaNs that they make.
             let quiet_bit = 1 << (<$wide>::MANTISSA_DIGITS - 2);
             let nan = <$wide>::from_bits(<$wide>::INFINITY.to_bits() | quiet_bit);

@@ -6,6 +6,7 @@
 mod cpu;
 mod fold;
 mod lanes;
+mod spread;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -14,6 +15,7 @@ use arrayvec::ArrayVec;
 use half::{bf16, f16};
 use multiversion::multiversion;
 
+pub use spread::{mean_of_spread, spread, wide_size};
 pub use types::{DataType, Element, Op};
 
 #[cfg(target_endian = "big")]
@@ -40,6 +42,18 @@ pub fn reduce<'a>(
     inputs: impl ExactSizeIterator<Item = &'a [u8]> + Clone,
     out: &mut [u8],
 ) {
+    reduce_over(dtype, op, inputs.len() as f64, inputs, out);
+}
+
+/// As [`reduce`], but an average of floats is their sum over `divisor`.
+#[inline]
+pub fn reduce_over<'a>(
+    dtype: DataType,
+    op: Op,
+    divisor: f64,
+    inputs: impl ExactSizeIterator<Item = &'a [u8]>,
+    out: &mut [u8],
+) {
     assert!((1..=MAX_INPUTS).contains(&inputs.len()));
     assert!(out.len().is_multiple_of(dtype.size()));
     let mut held = ArrayVec::<&[u8], MAX_INPUTS>::new();
@@ -47,7 +61,7 @@ pub fn reduce<'a>(
         assert_eq!(input.len(), out.len());
         held.push(input);
     }
-    fold::dispatch(dtype, op, &held, out);
+    fold::dispatch(dtype, op, divisor, &held, out);
 }
 
 /// Adds big-endian `i32`s to `sum`, wrapping, as the stock dialect does.

@@ -309,10 +309,10 @@ impl Switch {
             _ => return None,
         };
         let header = Message::parse(message).ok()?.header;
-        Some(WorkerId {
-            job: self.native.jobs.get(&header.key())?.id(),
-            rank: header.rank.get(),
-        })
+        self.native
+            .jobs
+            .get(&header.key())?
+            .worker(header.rank.get())
     }
 }
 

@@ -157,19 +157,8 @@ impl Worker {
         *self.stats
     }
 
-    /// Says what is wrong if this worker's messages are too small for `call`.
-    pub fn check(&self, call: &Call) -> Result<(), String> {
-        let (workers, body) = (self.identity.workers, self.geometry.body_size());
-        if call.max_span(workers, body) == 0 {
-            return Err(format!(
-                "all-to-all on {workers} ranks needs a larger MTU: a message holds {body} bytes"
-            ));
-        }
-        Ok(())
-    }
-
-    /// Queues `range` of the [extent](Call::extent) of a call that passed [`check`](Self::check),
-    /// whose tensor has this `number`. Even an empty range takes a message.
+    /// Queues `range` of the [extent](Call::extent) of a call that [fits](Call::check_fit) its
+    /// messages, and whose tensor has this `number`. Even an empty range takes a message.
     pub fn begin(&mut self, now: Duration, number: u64, call: &Call, range: Range<u64>) {
         let span = call.max_span(self.identity.workers, self.geometry.body_size());
         let first = (self.parts.back()).map_or(self.window.next(), |last| last.sequences.end);

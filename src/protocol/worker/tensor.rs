@@ -15,7 +15,16 @@ pub enum Buffers<'a> {
     Apart(&'a [u8], &'a mut [u8]),
 }
 
-impl Buffers<'_> {
+impl<'a> Buffers<'a> {
+    /// The input, if it is apart, and the output.
+    #[inline]
+    pub(crate) fn into_parts(self) -> (Option<&'a [u8]>, &'a mut [u8]) {
+        match self {
+            Self::InPlace(data) => (None, data),
+            Self::Apart(input, output) => (Some(input), output),
+        }
+    }
+
     /// The same memory, for a shorter time.
     #[inline]
     pub(crate) fn again(&mut self) -> Buffers<'_> {
@@ -45,7 +54,10 @@ pub trait Tensors {
 impl Tensors for Tensor<'_> {
     #[inline]
     fn get(&mut self, _: u64) -> Tensor<'_> {
-        Tensor::checked_before(self.call, self.rank, self.workers, self.buffers.again())
+        Tensor {
+            buffers: self.buffers.again(),
+            ..*self
+        }
     }
 }
 
@@ -56,6 +68,8 @@ pub struct Tensor<'a> {
     rank: Rank,
     workers: usize,
     buffers: Buffers<'a>,
+    /// If the buffers are a window on the call's extent, where that starts.
+    origin: Option<usize>,
 }
 
 impl<'a> Tensor<'a> {
@@ -97,7 +111,29 @@ impl<'a> Tensor<'a> {
             rank,
             workers,
             buffers,
+            origin: None,
         }
+    }
+
+    /// Buffers that both hold a part of the extent, from `origin` on, as it is on the wire. For an
+    /// all-to-all they hold that part of each block.
+    #[inline]
+    pub fn window(
+        call: Call,
+        (rank, workers): (Rank, usize),
+        origin: usize,
+        buffers: Buffers<'a>,
+    ) -> Self {
+        Self {
+            origin: Some(origin),
+            ..Self::checked_before(call, rank, workers, buffers)
+        }
+    }
+
+    /// Its memory.
+    #[inline]
+    pub fn into_buffers(self) -> Buffers<'a> {
+        self.buffers
     }
 
     /// The call.
@@ -105,7 +141,9 @@ impl<'a> Tensor<'a> {
         &self.call
     }
 
-    fn input(&self) -> &[u8] {
+    /// What it gives.
+    #[inline]
+    pub fn input(&self) -> &[u8] {
         match &self.buffers {
             Buffers::InPlace(data) => data,
             Buffers::Apart(input, _) => input,
@@ -115,7 +153,7 @@ impl<'a> Tensor<'a> {
     /// Whether request bodies have to be made with [`stage`](Self::stage).
     #[inline]
     pub(super) fn is_staged(&self) -> bool {
-        self.call.wire != WireFormat::Exact || self.call.collective == Collective::AllToAll
+        self.is_narrowed() || self.call.collective == Collective::AllToAll
     }
 
     /// The body of the request for `chunk`, when that is a part of the input as it lies.
@@ -126,13 +164,13 @@ impl<'a> Tensor<'a> {
             len if self.call.collective == Collective::Allgather => {
                 &self.input()[self.in_own_block(chunk)..][..len]
             }
-            len => &self.input()[chunk.offset as usize..][..len],
+            len => &self.input()[self.offset(chunk)..][..len],
         }
     }
 
     /// Makes the body of the request for `chunk`.
     pub(super) fn stage(&self, chunk: &Chunk, body: &mut [u8]) {
-        let (offset, span) = (chunk.offset as usize, chunk.span);
+        let (offset, span) = (self.offset(chunk), chunk.span);
         if self.call.collective == Collective::AllToAll {
             for (block, piece) in self.other_blocks().zip(body.chunks_exact_mut(span.max(1))) {
                 piece.copy_from_slice(&self.input()[block + offset..][..span]);
@@ -149,18 +187,15 @@ impl<'a> Tensor<'a> {
     pub(super) fn place(&mut self, chunk: &Chunk, body: &[u8]) {
         let (call, span) = (self.call, chunk.span);
         let (others, in_own_block) = (self.other_blocks(), self.in_own_block(chunk));
-        let own_block = usize::from(self.rank) * call.block_len() as usize;
-        let (input, output) = match &mut self.buffers {
-            Buffers::InPlace(data) => (None, &mut **data),
-            Buffers::Apart(input, output) => (Some(*input), &mut **output),
-        };
+        let (own_block, is_narrowed) = (usize::from(self.rank) * self.stride(), self.is_narrowed());
+        let mut at = self.offset(chunk);
+        let (input, output) = self.buffers.again().into_parts();
         let mut keep = |from: usize, to: usize| {
             if let Some(input) = input {
                 output[to..][..span].copy_from_slice(&input[from..][..span]);
             }
         };
 
-        let mut at = chunk.offset as usize;
         match call.collective {
             Collective::AllToAll => {
                 keep(own_block + at, own_block + at);
@@ -175,9 +210,9 @@ impl<'a> Tensor<'a> {
             Collective::ReduceScatter => at = in_own_block,
             _ => {}
         }
-        match call.wire {
-            WireFormat::Exact => output[at..][..body.len()].copy_from_slice(body),
-            _ => reduce::widen(
+        match is_narrowed {
+            false => output[at..][..body.len()].copy_from_slice(body),
+            true => reduce::widen(
                 call.wire_type(),
                 body,
                 &mut output[2 * at..][..2 * body.len()],
@@ -185,17 +220,40 @@ impl<'a> Tensor<'a> {
         }
     }
 
-    /// Where in this rank's block its share of `chunk` starts.
+    #[inline]
+    fn is_narrowed(&self) -> bool {
+        self.call.wire != WireFormat::Exact && self.origin.is_none()
+    }
+
+    /// Where `chunk` starts in a buffer that holds the extent.
+    #[inline]
+    fn offset(&self, chunk: &Chunk) -> usize {
+        chunk.offset as usize - self.origin.unwrap_or(0)
+    }
+
+    /// The distance between the blocks of an all-to-all.
+    #[inline]
+    fn stride(&self) -> usize {
+        match self.origin {
+            Some(_) if self.call.collective == Collective::AllToAll => {
+                self.input().len() / self.workers
+            }
+            _ => self.call.block_len() as usize,
+        }
+    }
+
+    /// Where this rank's share of `chunk` starts, in the buffer that has only its block or in a window.
     #[inline]
     fn in_own_block(&self, chunk: &Chunk) -> usize {
         let start = u64::from(self.rank) * self.call.block_len();
-        chunk.offset.saturating_sub(start) as usize
+        let first = chunk.offset.max(start) as usize;
+        first.saturating_sub(self.origin.unwrap_or(start as usize))
     }
 
     /// Where each other rank's block starts.
     #[inline]
     fn other_blocks(&self) -> impl Iterator<Item = usize> + use<> {
-        let (own, len) = (usize::from(self.rank), self.call.block_len() as usize);
+        let (own, len) = (usize::from(self.rank), self.stride());
         (0..self.workers)
             .filter(move |&rank| rank != own)
             .map(move |rank| rank * len)

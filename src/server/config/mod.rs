@@ -13,6 +13,7 @@ use std::time::Duration;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
+use crate::protocol::collective::Tiers;
 use crate::protocol::rdma_sender::{QueuePair, RoceTarget};
 use crate::protocol::switch::native::{self, Geometry};
 use crate::protocol::switch::stock::{StockSpec, StockTransport, StockWorker};
@@ -86,6 +87,7 @@ struct Job {
     key: Option<u64>,
     window: Option<usize>,
     slots: Option<usize>,
+    ranks_by_host: Option<Vec<u16>>,
     #[serde(default)]
     worker: Vec<Spanned<Worker>>,
 }
@@ -281,9 +283,24 @@ impl Job {
                 return Err("another job has this key".into());
             }
             // Its workers' paths are all given, so no cookie is ever asked for.
-            switch
-                .add_native_job(id, key, workers, key.0)
-                .start(geometry)?;
+            let job = switch.add_native_job(id, key, workers, key.0);
+            if let Some(counts) = self.ranks_by_host.take() {
+                let ranks = counts.iter().map(|&count| usize::from(count)).sum();
+                if counts.len() != workers || counts.contains(&0) || ranks > MAX_WORKERS {
+                    return Err(format!(
+                        "ranks_by_host takes a count from 1 for each worker, and {MAX_WORKERS} at most in all"
+                    ));
+                }
+                let largest_host = counts.into_iter().max().map_or(1, usize::from);
+                job.keep_leaders(
+                    &Vec::from_iter(0..workers as Rank),
+                    Tiers {
+                        ranks,
+                        largest_host,
+                    },
+                );
+            }
+            job.start(geometry)?;
             Kind::Native(key, geometry)
         } else {
             let spec = self.stock()?;
@@ -292,7 +309,7 @@ impl Job {
             switch.add_stock_job(id, spec)?;
             Kind::Stock(spec.transport)
         };
-        refuse_left_over!(self: packet_size, message_size, resend_holdoff_us, key, window, slots)?;
+        refuse_left_over!(self: packet_size, message_size, resend_holdoff_us, key, window, slots, ranks_by_host)?;
         Ok(kind)
     }
 

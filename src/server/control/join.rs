@@ -1,7 +1,7 @@
 //! The switch's end of a native worker's control stream, from its join to its leaving or death.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
@@ -11,7 +11,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::Control;
 use super::access::Caller;
 use super::door::Hold;
-use super::registry::{Applicant, Events, MAX_EVENTS, Readiness};
+use super::registry::{Applicant, Events, MAX_EVENTS, Member, Readiness, Wait};
 use crate::io::control::HEARTBEAT;
 use crate::io::control::proto::switch_event::Event as Reply;
 use crate::io::control::proto::worker_event::Event;
@@ -22,6 +22,7 @@ use crate::protocol::rdma_sender::{QueuePair, RoceTarget};
 use crate::protocol::switch::native;
 use crate::protocol::switch::{JobId, WorkerId};
 use crate::protocol::text::printable;
+use crate::protocol::wire::Rank;
 use crate::protocol::wire::native::{Geometry, Key, check_join};
 use crate::protocol::wire::roce::{Psn, Qpn};
 
@@ -190,6 +191,19 @@ impl Seat {
                     ended.reason = kept(&ended.reason);
                     return self.control.fail_job(self.id.job, ended);
                 }
+                Some(Some(Event::Waiting(waiting))) => {
+                    if let Some(member) = self.control.registry().member(self.id) {
+                        member.wait = (!waiting.call.is_empty()).then(|| Wait {
+                            since: member
+                                .wait
+                                .as_ref()
+                                .map_or_else(Instant::now, |wait| wait.since),
+                            call: kept(&waiting.call),
+                            ranks: waiting.ranks.iter().map(|&rank| rank as Rank).collect(),
+                        });
+                    }
+                    Ok(())
+                }
                 Some(Some(Event::Blocked(reason))) => {
                     if let Some(member) = self.control.registry().member(self.id) {
                         member.blocked = (!reason.is_empty()).then(|| kept(&reason));
@@ -211,10 +225,9 @@ impl Seat {
 
     fn heartbeat(&self) -> proto::Heartbeat {
         let mut registry = self.control.registry();
-        let forming = registry.job(self.id.job).filter(|job| !job.started);
-        let absent = forming.map(|job| job.absent().map(u32::from).collect());
+        let absent = registry.job(self.id.job).map(|job| job.absent());
         proto::Heartbeat {
-            absent: absent.unwrap_or_default(),
+            absent: absent.into_iter().flatten().map(u32::from).collect(),
         }
     }
 
@@ -229,9 +242,15 @@ impl Seat {
         let targets = targets.filter(|targets| [0, lanes].contains(&targets.len()));
         let targets = targets.ok_or("registered queue pairs that this switch cannot write to")?;
         self.roce = Some(!targets.is_empty());
-        data.register(key, rank, targets).await;
-        self.reply(Reply::Registered(proto::Registered {}));
-        Ok(())
+        let leader = register.leader.map_or(Ok(rank), Rank::try_from);
+        let leader = leader.map_err(|_| "follows a rank that no job has")?;
+        if leader == rank {
+            data.register(key, rank, targets).await;
+        }
+        if let Some(member) = self.control.registry().member(self.id) {
+            (member.leader, member.shares) = (Some(leader), register.leader.is_some());
+        }
+        self.control.advance(self.id.job).await
     }
 
     async fn ready(&mut self, ready: proto::Ready) -> Result<(), String> {
@@ -244,47 +263,15 @@ impl Seat {
         Geometry::new(readiness.message_size, 1)
             .check()
             .map_err(|why| format!("was refused: {why}"))?;
-        control.data.settle(key, rank, ready.batches).await?;
-
-        let (geometry, started) = {
-            let mut registry = control.registry();
-            let reserved = registry.reserved(id);
-            let Some(job) = registry.job(id).filter(|job| !job.started) else {
-                return Ok(());
-            };
-            job.members[usize::from(rank)]
-                .as_mut()
-                .expect("it was seated")
-                .ready = Some(readiness);
-            let ranks: Option<Vec<_>> = job
-                .members
-                .iter()
-                .map(|member| member.as_ref()?.ready)
-                .collect();
-            let Some(ranks) = ranks else {
-                return Ok(());
-            };
-            job.started = true;
-            let (geometry, memory) = control.grant(&ranks, reserved);
-            let Geometry {
-                message_size,
-                window,
-                ..
-            } = geometry;
-            tracing::info!(id, name = ?job.name, workers = ranks.len(), message_size, window, "job started");
-            registry.trim(id, memory);
-            (geometry, control.data.start_job(key, geometry))
-        };
-        (started.await)
-            .map_err(|why| format!("found that the switch cannot start the job: {why}"))?;
-        if let Some(job) = control.registry().job(id) {
-            job.tell(&Reply::Start(proto::Start {
-                message_size: geometry.message_size as u32,
-                window: geometry.window as u32,
-                slots: geometry.slots as u32,
-            }));
+        // After the start, a rank's number on the data path may be another's.
+        let is_due = |member: &mut Member| member.has_path && member.ready.is_none();
+        if control.registry().member(self.id).is_some_and(is_due) {
+            control.data.settle(key, rank, ready.batches).await?;
+            if let Some(member) = control.registry().member(self.id) {
+                member.ready = Some(readiness);
+            }
         }
-        Ok(())
+        control.advance(id).await
     }
 }
 

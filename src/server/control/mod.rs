@@ -8,6 +8,7 @@ mod failures;
 mod grant;
 mod join;
 pub mod registry;
+mod start;
 pub mod stock;
 
 use std::io;

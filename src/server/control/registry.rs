@@ -1,6 +1,6 @@
 //! Who is in which native job, and the memory budget that all jobs share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Instant;
 
@@ -40,6 +40,14 @@ pub struct Readiness {
     pub roce: bool,
 }
 
+/// Whom a rank with a host tier says that it waits for.
+#[derive(Debug)]
+pub struct Wait {
+    pub since: Instant,
+    pub call: String,
+    pub ranks: Vec<Rank>,
+}
+
 /// A rank that has joined.
 #[derive(Debug)]
 pub struct Member {
@@ -49,6 +57,13 @@ pub struct Member {
     pub blocked: Option<String>,
     /// When it joined.
     pub joined: Instant,
+    /// Once it has registered, the rank that leads its host, which may be itself.
+    pub leader: Option<Rank>,
+    /// Whether it has memory to share.
+    pub shares: bool,
+    /// Whether it has been told to use the data path.
+    pub has_path: bool,
+    pub wait: Option<Wait>,
     /// What its handshake found, once it has finished.
     pub ready: Option<Readiness>,
     /// Its control stream, until it leaves.
@@ -59,6 +74,17 @@ impl Member {
     /// Whether it has left, cleanly.
     pub fn has_left(&self) -> bool {
         self.events.is_none()
+    }
+
+    /// Whether it has done all that it can toward the start.
+    pub fn is_ready(&self) -> bool {
+        self.leader.is_some() && (!self.has_path || self.ready.is_some())
+    }
+
+    pub(super) fn tell(&self, event: Event) {
+        if let Some(events) = &self.events {
+            let _ = events.try_send(Ok(SwitchEvent { event: Some(event) }));
+        }
     }
 
     pub(super) fn leave(&mut self) {
@@ -75,6 +101,8 @@ pub struct Job {
     pub name: String,
     /// Whether all its ranks have been ready.
     pub started: bool,
+    /// How many hosts it has, if it has started with a host tier.
+    pub hosts: Option<usize>,
     /// Its ranks.
     pub members: Vec<Option<Member>>,
     pub(super) key: Key,
@@ -84,30 +112,37 @@ pub struct Job {
     pub(super) launch: String,
     pub(super) lock: Lock,
     stripe: String,
+    protocol: u32,
 }
 
 impl Job {
-    /// The ranks that are not ready.
-    pub fn absent(&self) -> impl Iterator<Item = Rank> {
-        let is_ready = |member: &Option<Member>| member.as_ref().is_some_and(|m| m.ready.is_some());
+    /// The ranks that are not ready or, once the job has started, those that others say they wait for
+    /// and that do not wait themselves.
+    pub fn absent(&self) -> Vec<Rank> {
+        let waits = self
+            .members
+            .iter()
+            .flatten()
+            .filter_map(|member| member.wait.as_ref());
+        let awaited = BTreeSet::from_iter(waits.flat_map(|wait| &wait.ranks));
+        let is_absent = |(rank, member): &(Rank, &Option<Member>)| match member {
+            Some(member) if self.started => member.wait.is_none() && awaited.contains(rank),
+            Some(member) => !member.is_ready(),
+            None => true,
+        };
         (0..)
             .zip(&self.members)
-            .filter(move |(_, member)| !is_ready(member))
+            .filter(is_absent)
             .map(|(rank, _)| rank)
+            .collect()
     }
 
     /// Sends `event` to every rank that is still there.
     pub(super) fn tell(&self, event: &Event) {
-        for events in self
-            .members
+        self.members
             .iter()
             .flatten()
-            .filter_map(|member| member.events.as_ref())
-        {
-            let _ = events.try_send(Ok(SwitchEvent {
-                event: Some(event.clone()),
-            }));
-        }
+            .for_each(|member| member.tell(event.clone()));
     }
 
     /// Who is `rank` now, if anyone.
@@ -280,6 +315,7 @@ impl Registry {
             workers,
             ..
         } = &join;
+        let protocol = join.version.as_ref().map_or(1, |version| version.protocol);
         // A job that has started gives up its name rank by rank, as they leave.
         let mut forming = None;
         for job in self
@@ -303,6 +339,12 @@ impl Registry {
                     "job {name:?} has {theirs} workers, and rank {rank} says {workers}"
                 )));
             }
+            if job.protocol != protocol {
+                return Err(Status::failed_precondition(format!(
+                    "rank {rank} of job {name:?} speaks protocol {protocol}, and others {}: give all one version of aggswitch",
+                    job.protocol
+                )));
+            }
             if job.stripe != join.stripe {
                 return Err(Status::failed_precondition(format!(
                     "ranks of job {name:?} list their switches differently: this is {:?} for rank {rank} and {:?} for others",
@@ -319,6 +361,8 @@ impl Registry {
             id,
             name: name.clone(),
             started: false,
+            hosts: None,
+            protocol,
             members: (0..*workers).map(|_| None).collect(),
             key,
             left_after: u64::MAX,
@@ -333,6 +377,10 @@ impl Registry {
         job.members[*rank as usize] = Some(Member {
             address,
             blocked: None,
+            leader: None,
+            shares: false,
+            has_path: false,
+            wait: None,
             joined: Instant::now(),
             ready: None,
             events: Some(events),

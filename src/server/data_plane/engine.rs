@@ -13,14 +13,13 @@ use tokio::sync::Notify;
 use super::wrappers::Wrappers;
 use crate::io::float::DefaultMode;
 use crate::io::splice::Lendable;
+use crate::io::waiter::Waiter;
+use crate::protocol::collective::Tiers;
 use crate::protocol::switch::native::{NativeJob, Path};
 use crate::protocol::switch::{Switch, WorkerId};
 use crate::protocol::wire::native::{Geometry, Key};
 use crate::protocol::wire::{Rank, Transmit};
 use crate::server::port::{Receiver, SwitchPort};
-
-/// After its last packet a thread polls this long, giving way to any other, before it sleeps.
-const POLL_FOR: Duration = Duration::from_micros(200);
 
 type Command = Box<dyn FnOnce(&mut Engine) + Send>;
 
@@ -69,23 +68,26 @@ impl Engine {
             return Ok(());
         };
         if let Some(Path::Socket(peer)) = job.path(rank) {
-            self.port.connect(
-                WorkerId {
-                    job: job.id(),
-                    rank,
-                },
-                peer,
-            )?;
+            self.port
+                .connect(job.worker(rank).expect("it has a path"), peer)?;
             lend(&mut self.port, job, rank);
         }
         Ok(())
     }
 
     /// Starts a native job whose ranks are all ready, or says why it cannot.
-    pub fn start_job(&mut self, key: Key, geometry: Geometry) -> Result<(), String> {
+    pub fn start_job(
+        &mut self,
+        key: Key,
+        geometry: Geometry,
+        hosts: Option<&(Vec<Rank>, Tiers)>,
+    ) -> Result<(), String> {
         let Some(job) = self.switch.native_job(key) else {
             return Ok(());
         };
+        if let Some((leaders, tiers)) = hosts {
+            job.keep_leaders(leaders, *tiers);
+        }
         job.start_in(geometry, |len| match Lendable::new(len) {
             Ok(pages) => Ok(Box::new(pages)),
             Err(error) => Err(error.to_string()),
@@ -100,8 +102,8 @@ impl Engine {
             return;
         };
         let id = job.id();
-        for rank in 0..job.workers() as Rank {
-            self.port.disconnect(WorkerId { job: id, rank });
+        for worker in (0..job.workers() as Rank).filter_map(|rank| job.worker(rank)) {
+            self.port.disconnect(worker);
         }
         self.switch.remove_job(id);
     }
@@ -109,9 +111,8 @@ impl Engine {
     fn run(mut self, commands: &mpsc::Receiver<Command>) -> io::Result<()> {
         let _mode = DefaultMode::enter();
         let mut receiver = Receiver::default();
-        let (mut now, mut busy_at) = (self.now(), Duration::ZERO);
+        let (mut now, mut waiter, mut polling) = (self.now(), Waiter::default(), false);
         while !self.stopped {
-            let polling = now < busy_at + POLL_FOR;
             let held = self.wrappers.deadline().map(|due| due.saturating_sub(now));
             let ready = receiver.wait(
                 &self.port,
@@ -130,11 +131,9 @@ impl Engine {
                 let _ = self.connect(key, rank);
             }
             if ready > 0 {
-                now = self.now();
-                busy_at = now;
-            } else if polling {
-                std::thread::yield_now();
+                waiter.progress();
             }
+            polling = ready > 0 || waiter.linger(Instant::now());
         }
         Ok(())
     }
@@ -164,14 +163,7 @@ impl Engine {
 
 fn lend(port: &mut SwitchPort, job: &NativeJob, rank: Rank) {
     if let Some((memory, size)) = job.shared_answers().filter(|_| job.batches(rank)) {
-        port.lend(
-            WorkerId {
-                job: job.id(),
-                rank,
-            },
-            memory,
-            size,
-        );
+        port.lend(job.worker(rank).expect("it has a path"), memory, size);
     }
 }
 

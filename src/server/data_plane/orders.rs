@@ -6,6 +6,7 @@
 use super::engine::{Engine, EngineHandle};
 use super::{DataPlane, Tap};
 use crate::io::Errors;
+use crate::protocol::collective::Tiers;
 use crate::protocol::rdma_sender::RoceTarget;
 use crate::protocol::switch::status::JobStatus;
 use crate::protocol::switch::stock::{StockSpec, StockWorker};
@@ -66,12 +67,15 @@ impl DataPlane {
         self.ask_all(settle).await.into_iter().flatten().collect()
     }
 
+    /// Starts a job. If it has `hosts`, those are their leaders in order.
     pub fn start_job(
         &self,
         key: Key,
         geometry: Geometry,
+        hosts: Option<(Vec<Rank>, Tiers)>,
     ) -> impl Future<Output = Result<(), String>> + use<> {
-        let started = self.ask_all(move |_, engine| engine.start_job(key, geometry));
+        let started =
+            self.ask_all(move |_, engine| engine.start_job(key, geometry, hosts.as_ref()));
         async { started.await.ok_or(STOPPED)?.into_iter().collect() }
     }
 

@@ -180,7 +180,10 @@ fn diagnose_job(status: &SwitchStatus, job: &Job) -> Vec<Diagnosis> {
     });
     let silent = ranks(&|worker| {
         may_send
-            && worker.transport.is_some()
+            && worker
+                .transport
+                .as_ref()
+                .is_some_and(|transport| transport != super::SHARED_MEMORY)
             && worker.traffic.packets_in == 0
             && is_overdue(worker)
     });

@@ -31,6 +31,9 @@ pub const RECEIVE_ERROR: (&str, &str) = (
     "The kernel gave an error in place of a packet: ICMP from a worker that has gone, a link that went down, or before Linux 6.2 a super-frame.",
 );
 
+/// The transport of a rank whose data goes through its host's memory alone.
+pub const SHARED_MEMORY: &str = "memory";
+
 /// A switch at one moment, summed over its data threads.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SwitchStatus {
@@ -100,6 +103,8 @@ pub struct Job {
     pub memory: u64,
     /// The control stream of each rank that has had one. Empty if the job has no name.
     pub members: Vec<Option<Member>>,
+    /// How many hosts it has, if it has started and its ranks share memory.
+    pub hosts: Option<usize>,
     /// What the data threads see.
     #[serde(flatten)]
     pub pipeline: JobStatus,
@@ -110,6 +115,8 @@ pub struct Job {
 pub struct Member {
     /// Where it comes from.
     pub address: Option<IpAddr>,
+    /// The rank that leads its host, if it has memory to share.
+    pub leader: Option<crate::protocol::wire::Rank>,
     /// How long ago it joined.
     pub seconds: f64,
     /// Whether it has finished its handshake.
@@ -149,7 +156,9 @@ impl Job {
         let job = &self.pipeline;
         if job.failure.is_some() {
             "failed"
-        } else if job.message_size == 0 || job.workers.iter().any(|w| w.transport.is_none()) {
+        } else if job.message_size == 0 && self.hosts.is_none()
+            || job.workers.iter().any(|w| w.transport.is_none())
+        {
             "forming"
         } else if (job.oldest.as_ref()).is_some_and(|slot| slot.seconds >= diagnosis::PATIENCE) {
             "stalled"

@@ -68,17 +68,20 @@ pub fn worker_cells(job: &Job, worker: &WorkerStatus) -> [String; 5] {
         None if worker.transport.is_none() => "absent",
         _ => "joined",
     };
-    let sends_by = match (state, worker.batches) {
-        ("absent" | "joining", _) => "-",
-        (_, true) => "offload",
-        (_, false) => "batched calls",
+    let leader = member.and_then(|member| member.leader);
+    let sends_by = match (state, leader, worker.batches) {
+        ("absent" | "joining", ..) => "-".into(),
+        _ if job.hosts == Some(1) => "one host".into(),
+        (_, Some(leader), _) if worker.ip.is_none() => format!("rank {leader}"),
+        (.., true) => "offload".into(),
+        (.., false) => "batched calls".into(),
     };
     let address = (worker.ip.map(Into::into)).or(member.and_then(|member| member.address));
     [
         worker.rank.to_string(),
         address.map_or("-".into(), |address| address.to_string()),
         printable(worker.transport.as_deref().unwrap_or("-")),
-        sends_by.into(),
+        sends_by,
         state.into(),
     ]
 }
@@ -108,6 +111,9 @@ fn write_job(out: &mut impl Write, job: &Job) -> fmt::Result {
     let (protocol, workers) = (printable(&pipeline.protocol), pipeline.workers.len());
     write!(out, "\n{}: {protocol}, {}, ", job.title(), job.state())?;
     write!(out, "{} old, workers {workers}", age(job.seconds))?;
+    if let Some(hosts) = job.hosts {
+        write!(out, ", hosts {hosts}")?;
+    }
     if pipeline.message_size > 0 {
         let (size, slots) = (pipeline.message_size, pipeline.slots);
         write!(out, ", {size}-byte messages, slots {slots}")?;

@@ -12,6 +12,7 @@ use clap::value_parser;
 
 use crate::client::launch::{LAB, random_id};
 use crate::io::units::{parse_duration, parse_probability, parse_rate};
+use crate::protocol::wire::native::MAX_WORKERS;
 use crate::tools::lab::guest::Machine;
 use crate::tools::lab::processes::{Processes, shell_status};
 use crate::tools::lab::sweeper::{self, Sweeper};
@@ -26,6 +27,9 @@ pub struct Args {
     /// How many hosts are network namespaces
     #[arg(long, value_name = "N", required_unless_present_any = ["guests", "sweep"])]
     workers: Option<u16>,
+    /// How many ranks each of those runs
+    #[arg(long, value_name = "L", default_value_t = 1, value_parser = value_parser!(u16).range(1..=1024), conflicts_with = "guests")]
+    ranks_per_host: u16,
     /// How many more hosts are QEMU guests with a Soft-RoCE device; they take the first ranks
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(..=32))]
     guests: Option<u16>,
@@ -82,11 +86,15 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         return Ok(0);
     }
     let guests = usize::from(args.guests.unwrap_or(0));
-    let world_size = guests + usize::from(args.workers.unwrap_or(0));
+    let (hosts, each) = (
+        guests + usize::from(args.workers.unwrap_or(0)),
+        usize::from(args.ranks_per_host),
+    );
+    let world_size = hosts * each;
     let most = Rack::MAX_HOSTS;
     ensure!(
-        (1..=most).contains(&world_size),
-        "a rack holds from 1 to {most} hosts"
+        (1..=most).contains(&hosts) && world_size <= MAX_WORKERS,
+        "a rack holds from 1 to {most} hosts, with {MAX_WORKERS} ranks in all"
     );
     let machine = (guests > 0)
         .then(|| Machine::find(&args.kernel))
@@ -104,7 +112,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     for _ in 0..guests {
         rack.add_guest_host()?;
     }
-    for _ in guests..world_size {
+    for _ in guests..hosts {
         rack.add_host(args.rate)?;
     }
     let switches = if args.no_switch { 0 } else { args.switches };
@@ -130,12 +138,14 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         addresses.push(address);
     }
 
-    for (rank, host) in rack.hosts()[..world_size].iter().enumerate() {
+    for rank in 0..world_size {
+        let host = &rack.hosts()[rank / each];
         let mut command = Command::new(&args.command[0]);
         command
             .args(&args.command[1..])
             .env("RANK", rank.to_string())
-            .env("LOCAL_RANK", "0")
+            .env("LOCAL_RANK", (rank % each).to_string())
+            .env("LOCAL_WORLD_SIZE", each.to_string())
             .env("WORLD_SIZE", world_size.to_string())
             .envs(
                 LAB.into_iter()

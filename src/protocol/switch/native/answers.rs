@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::hash::{Hash, Hasher};
 use std::ops::{DerefMut, Range};
 
-use crate::protocol::collective::{Chunk, Collective};
+use crate::protocol::collective::{Chunk, Collective, Tiers};
 use crate::protocol::reduce;
 use crate::protocol::wire::native::{self, HEADER_LEN, Header, OVERHEAD};
 use crate::protocol::wire::{Hashed, Rank};
@@ -38,6 +38,7 @@ struct Answer {
 #[derive(Debug, Hash)]
 pub(super) struct Answers {
     workers: usize,
+    tiers: Option<Tiers>,
     stride: usize,
     /// For each slot, the message that ranks share. Full ones lie end to end, as on the wire.
     shared: Pages,
@@ -45,7 +46,13 @@ pub(super) struct Answers {
 }
 
 impl Answers {
-    pub fn new(workers: usize, slots: usize, body_size: usize, shared: Pages) -> Self {
+    pub fn new(
+        workers: usize,
+        tiers: Option<Tiers>,
+        slots: usize,
+        body_size: usize,
+        shared: Pages,
+    ) -> Self {
         let answer = Answer {
             chunk: None,
             serial: 0,
@@ -55,6 +62,7 @@ impl Answers {
         let stride = body_size + OVERHEAD;
         Self {
             workers,
+            tiers,
             stride,
             shared,
             slots: vec![answer; slots],
@@ -90,7 +98,11 @@ impl Answers {
         let shared = &mut self.shared[slot * self.stride..][..chunk.span + OVERHEAD];
         let body = &mut shared[HEADER_LEN..][..chunk.span];
         if call.collective.reduces() {
-            reduce::reduce(call.wire_type(), call.op, requests, body);
+            let dtype = call.wire_type();
+            let divisor = self
+                .tiers
+                .map_or(workers as f64, |tiers| tiers.divisor(dtype));
+            reduce::reduce_over(dtype, call.op, divisor, requests, body);
         } else {
             requests.fold(0, |at, request| {
                 body[at..][..request.len()].copy_from_slice(request);

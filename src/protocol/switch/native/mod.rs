@@ -13,8 +13,8 @@ use self::peers::Peers;
 pub use self::peers::{Path, pass};
 use self::slots::{Outcome, Slots, Standing};
 use super::status::JobStatus;
-use super::{Context, Drop, Egress, JobId, Settings};
-use crate::protocol::collective::Disagreement;
+use super::{Context, Drop, Egress, JobId, Settings, WorkerId};
+use crate::protocol::collective::{Disagreement, Tiers};
 use crate::protocol::rdma_sender::RoceTarget;
 use crate::protocol::wire::Rank;
 pub use crate::protocol::wire::native::Geometry;
@@ -45,6 +45,7 @@ pub struct NativeJob {
     /// The sequence numbers that have completed since the last flush, in the order of serials.
     unsent: Vec<u64>,
     mismatch: Option<Mismatch>,
+    tiers: Option<Tiers>,
 }
 
 impl NativeJob {
@@ -64,6 +65,7 @@ impl NativeJob {
             expected: vec![0; workers],
             unsent: Vec::new(),
             mismatch: None,
+            tiers: None,
         }
     }
 
@@ -110,6 +112,21 @@ impl NativeJob {
         self.peers.set_batches(rank, batches);
     }
 
+    /// Before the start, has `leaders` stand for their hosts, which they number in this order. From now
+    /// on that number is what messages and this type's methods call a rank.
+    pub fn keep_leaders(&mut self, leaders: &[Rank], tiers: Tiers) {
+        self.peers.keep(leaders);
+        self.tiers = Some(tiers);
+    }
+
+    /// The worker that messages call `rank`.
+    pub fn worker(&self, rank: Rank) -> Option<WorkerId> {
+        Some(WorkerId {
+            job: self.id,
+            rank: self.peers.rank(rank)?,
+        })
+    }
+
     /// Makes the slots, or says what is wrong with `geometry`.
     pub fn start(&mut self, geometry: Geometry) -> Result<(), String> {
         self.start_in(geometry, |len| Ok(Box::new(vec![0; len])))
@@ -124,7 +141,7 @@ impl NativeJob {
     ) -> Result<(), String> {
         geometry.check()?;
         let shared = allocate(geometry.slots * (geometry.body_size() + OVERHEAD))?;
-        self.slots = Some(Slots::new(self.peers.len(), geometry, shared));
+        self.slots = Some(Slots::new(self.peers.len(), geometry, self.tiers, shared));
         Ok(())
     }
 
@@ -375,7 +392,14 @@ impl NativeJob {
             window: geometry.map(|geometry| geometry.window),
             completed: slots.map_or(0, Slots::completed),
             workers: ranks.map(|rank| self.peers.status(rank)).collect(),
-            oldest: slots.and_then(|slots| slots.oldest(now)),
+            oldest: slots.and_then(|slots| slots.oldest(now)).map(|mut slot| {
+                slot.waiting_for = slot
+                    .waiting_for
+                    .iter()
+                    .filter_map(|&rank| self.peers.rank(rank))
+                    .collect();
+                slot
+            }),
             failure: (self.mismatch.as_ref().and_then(Disagreement::decode)).map(|d| d.to_string()),
         }
     }

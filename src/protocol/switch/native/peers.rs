@@ -63,6 +63,8 @@ fn digest(secrets: impl Hash) -> u64 {
 
 #[derive(Clone, Debug, Default, Hash)]
 pub(super) struct Peer {
+    /// Its rank in the job. Messages give its index, which differs once only leaders are left.
+    rank: Rank,
     joined: bool,
     roce: Option<RoceTarget>,
     next_entry: u32,
@@ -93,7 +95,12 @@ impl Peers {
         Self {
             job,
             cookie_secret,
-            peers: vec![Peer::default(); workers],
+            peers: (0..workers as Rank)
+                .map(|rank| Peer {
+                    rank,
+                    ..Peer::default()
+                })
+                .collect(),
             sender: RdmaSender::new(settings.host, settings.fabric),
         }
     }
@@ -104,10 +111,25 @@ impl Peers {
 
     pub fn register(&mut self, rank: Rank, roce: Option<RoceTarget>) {
         self.peers[usize::from(rank)] = Peer {
+            rank,
             joined: true,
             roce,
             ..Peer::default()
         };
+    }
+
+    /// Keeps only these ranks, in this order.
+    pub fn keep(&mut self, ranks: &[Rank]) {
+        self.peers = ranks
+            .iter()
+            .map(|&rank| self.peers[usize::from(rank)].clone())
+            .collect();
+    }
+
+    /// The rank of the worker at `index`.
+    #[inline]
+    pub fn rank(&self, index: Rank) -> Option<Rank> {
+        Some(self.peers.get(usize::from(index))?.rank)
     }
 
     pub fn bind(&mut self, rank: Rank, path: Path) {
@@ -129,7 +151,7 @@ impl Peers {
     }
 
     pub fn has_pass(&self, rank: Rank, shown: u64) -> bool {
-        shown == pass(self.cookie_secret, rank)
+        shown == pass(self.cookie_secret, self.peers[usize::from(rank)].rank)
     }
 
     /// Points the RDMA sender's entries for `rank` at `path`, keeping its PSN.
@@ -138,6 +160,7 @@ impl Peers {
         else {
             return;
         };
+        let rank = self.peers[usize::from(rank)].rank;
         if let Some(destination) = self.sender.worker_mut(rank) {
             (destination.host, destination.vlan) = (host, vlan);
             return;
@@ -154,7 +177,7 @@ impl Peers {
 
     /// Gives what was set before.
     pub fn set_batches(&mut self, rank: Rank, batches: bool) -> bool {
-        if let Some(destination) = self.sender.worker_mut(rank) {
+        if let Some(destination) = self.sender.worker_mut(self.peers[usize::from(rank)].rank) {
             destination.batches = batches;
         }
         std::mem::replace(&mut self.peers[usize::from(rank)].batches, batches)
@@ -233,11 +256,12 @@ impl Peers {
         messages: impl Iterator<Item = Hashed<'a>>,
         cx: &mut Context<'_, impl Egress>,
     ) {
+        let peer = &mut self.peers[usize::from(rank)];
+        let rank = peer.rank;
         let to = WorkerId {
             job: self.job,
             rank,
         };
-        let peer = &mut self.peers[usize::from(rank)];
         let messages = messages.inspect(|message| peer.traffic.sent(message.size()));
         match (path, peer.roce) {
             (Path::Roce { .. }, Some(ring)) => {
@@ -276,6 +300,7 @@ impl Peers {
 
     pub fn status(&self, rank: Rank) -> WorkerStatus {
         let peer = &self.peers[usize::from(rank)];
+        let rank = peer.rank;
         let transport = if peer.roce.is_some() { "roce" } else { "udp" };
         let destination = self.sender.worker(rank);
         let queue_pairs = destination.into_iter().flat_map(|d| &d.queue_pairs);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Geometry;
 use super::answers::{Answers, Pages};
-use crate::protocol::collective::Chunk;
+use crate::protocol::collective::{Chunk, Tiers};
 use crate::protocol::switch::Drop;
 use crate::protocol::switch::status::Waiting;
 use crate::protocol::wire::native::{Descriptor, Header, Kind, Message, Mismatch};
@@ -57,6 +57,7 @@ struct Slot {
 pub(super) struct Slots {
     geometry: Geometry,
     workers: usize,
+    has_tiers: bool,
     slots: Vec<Slot>,
     /// For each slot and rank, the buffer that holds its body.
     held: Vec<u32>,
@@ -71,7 +72,7 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub fn new(workers: usize, geometry: Geometry, shared: Pages) -> Self {
+    pub fn new(workers: usize, geometry: Geometry, tiers: Option<Tiers>, shared: Pages) -> Self {
         let slot = |sequence| Slot {
             sequence,
             round: None,
@@ -81,13 +82,14 @@ impl Slots {
         Self {
             geometry,
             workers,
+            has_tiers: tiers.is_some(),
             slots: (0..geometry.slots as u64).map(slot).collect(),
             held: vec![ABSENT; geometry.slots * workers],
             buffers: vec![0; buffers * stride],
             stride,
             free: (0..buffers as u32).rev().collect(),
             in_use: vec![0; workers],
-            answers: Answers::new(workers, geometry.slots, geometry.body_size(), shared),
+            answers: Answers::new(workers, tiers, geometry.slots, geometry.body_size(), shared),
             completed: 0,
         }
     }
@@ -145,7 +147,9 @@ impl Slots {
                 }));
             }
             round => {
-                let is_valid = |chunk: &Chunk| chunk.is_valid(workers, self.geometry.body_size());
+                let is_valid = |chunk: &Chunk| {
+                    chunk.is_valid(workers, self.geometry.body_size(), self.has_tiers)
+                };
                 let chunk = Chunk::decode(&header.descriptor).filter(is_valid);
                 round.insert(Round {
                     first: rank,

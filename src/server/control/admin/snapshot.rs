@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use crate::io::control::proto::FaultRules;
-use crate::protocol::switch::JobId;
+use crate::protocol::switch::status::{JobStatus, Waiting, WorkerStatus};
 use crate::server::control::Control;
 use crate::server::status::{
     self, Dropped, FailedJob, Job, Member, Port, RECEIVE_ERROR, SEND_REFUSED, SOCKET_OVERFLOW,
@@ -68,8 +68,9 @@ impl Control {
         let ids: Vec<_> = self.registry().ids().collect();
         for id in ids {
             let pipeline = status::merge(self.data.job(id).await?);
-            let job = pipeline.zip(self.describe(id));
-            (status.jobs).extend(job.map(|(pipeline, job)| Job { pipeline, ..job }));
+            status
+                .jobs
+                .extend(pipeline.and_then(|pipeline| self.describe(pipeline)));
         }
 
         let mut kernel = [(SOCKET_OVERFLOW, 0), (SEND_REFUSED, 0), (RECEIVE_ERROR, 0)];
@@ -104,26 +105,67 @@ impl Control {
         Some(status)
     }
 
-    /// What the registry knows of a job, if it has not ended.
-    fn describe(&self, id: JobId) -> Option<Job> {
-        let mut registry = self.registry();
+    /// A job with what the registry knows of it, if it has not ended.
+    fn describe(&self, pipeline: JobStatus) -> Option<Job> {
+        let (mut registry, id) = (self.registry(), pipeline.id);
         let mut described = Job {
             seconds: since(registry.created(id)?),
             memory: registry.reserved(id),
+            pipeline,
             ..Job::default()
         };
-        if let Some(job) = registry.job(id) {
-            let members = job.members.iter().map(|member| {
-                member.as_ref().map(|member| Member {
-                    address: Some(member.address),
-                    blocked: member.blocked.clone(),
-                    seconds: since(member.joined),
-                    ready: member.ready.is_some(),
-                    left: member.has_left(),
-                })
+        let Some(job) = registry.job(id) else {
+            return Some(described);
+        };
+        let members = job.members.iter().map(|member| {
+            member.as_ref().map(|member| Member {
+                address: Some(member.address),
+                blocked: member.blocked.clone(),
+                leader: member.leader.filter(|_| member.shares),
+                seconds: since(member.joined),
+                ready: member.is_ready(),
+                left: member.has_left(),
+            })
+        });
+        described.members = members.collect();
+        (described.name, described.hosts) = (Some(job.name.clone()), job.hosts);
+
+        // The data threads see only the leaders of hosts, and only those that they wait for.
+        let pipeline = &mut described.pipeline;
+        let mut seen = BTreeMap::from_iter(
+            pipeline
+                .workers
+                .drain(..)
+                .map(|worker| (worker.rank, worker)),
+        );
+        for (rank, member) in (0..).zip(&job.members) {
+            let is_local = member
+                .as_ref()
+                .is_some_and(|member| member.shares && !member.has_path);
+            pipeline
+                .workers
+                .push(
+                    seen.remove(&rank)
+                        .filter(|_| !is_local)
+                        .unwrap_or(WorkerStatus {
+                            rank,
+                            transport: Some(status::SHARED_MEMORY.into()),
+                            ..WorkerStatus::default()
+                        }),
+                );
+        }
+        let waits = job
+            .members
+            .iter()
+            .flatten()
+            .filter_map(|member| member.wait.as_ref());
+        if let Some(wait) = waits.min_by_key(|wait| wait.since) {
+            pipeline.oldest = Some(Waiting {
+                slot: pipeline.oldest.as_ref().map_or(0, |oldest| oldest.slot),
+                seconds: since(wait.since),
+                waiting_for: job.absent(),
+                call: Some(wait.call.clone()),
             });
-            described.members = members.collect();
-            described.name = Some(job.name.clone());
         }
         Some(described)
     }

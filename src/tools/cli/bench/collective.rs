@@ -135,6 +135,7 @@ fn blocks(collective: Collective, workers: usize) -> usize {
 struct Row {
     collective: &'static str,
     workers: usize,
+    hosts: usize,
     bytes: u64,
     count: u64,
     r#type: String,
@@ -156,7 +157,7 @@ impl Row {
 #       size       count  type  redop  root        time    algbw    busbw  #wrong
 #        (B)  (elements)                           (us)   (GB/s)   (GB/s)";
 
-    fn new(call: Call, workers: usize, timing: &Timing) -> Self {
+    fn new(call: Call, (workers, hosts): (usize, usize), timing: &Timing) -> Self {
         let collective = call.collective;
         let bytes = call.count * (call.dtype.size() * blocks(collective, workers)) as u64;
         let algbw = bytes as f64 / timing.median() / 1e9;
@@ -170,6 +171,7 @@ impl Row {
         Self {
             collective: collective.name(),
             workers,
+            hosts,
             bytes,
             count: call.count,
             r#type: call.dtype.to_string(),
@@ -220,16 +222,24 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         budget: args.time,
         min_iterations: args.min_iterations,
     };
+    let mut hosts = workers;
     let mut time: Box<dyn FnMut(Call) -> anyhow::Result<Timing>> = if args.stock.stock {
         let mut bench = stock::Bench::join(&args.stock, &config, &calls)?;
         Box::new(move |call| bench.measure(call, effort.min_iterations))
     } else {
         let mut group = Group::join(&config)?;
+        hosts = group.hosts().len();
         Box::new(move |call| measure(&mut group, call, effort))
     };
     let mut out = std::io::stdout();
     if prints && !args.json {
-        let transport = config.transport;
+        let transport = match (config.transport, hosts) {
+            (transport, _) if hosts == workers => transport.to_string(),
+            (_, 1) => "shared memory on one host".into(),
+            (transport, _) => {
+                format!("shared memory on {hosts} hosts, and {transport} between them")
+            }
+        };
         writeln!(
             out,
             "# aggswitch {collective}, {workers} ranks, {transport}\n{}",
@@ -238,7 +248,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     }
     let mut wrong = 0;
     for call in calls {
-        let row = Row::new(call, workers, &time(call)?);
+        let row = Row::new(call, (workers, hosts), &time(call)?);
         wrong += row.wrong;
         match (prints, args.json) {
             (true, true) => writeln!(out, "{}", serde_json::to_string(&row)?)?,

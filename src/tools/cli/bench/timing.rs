@@ -33,7 +33,7 @@ impl Timing {
 }
 
 pub fn measure(group: &mut Group, call: Call, effort: Effort) -> anyhow::Result<Timing> {
-    let mut workload = Workload::new(call, group.rank(), group.workers())?;
+    let mut workload = Workload::new(call, group.rank(), group.hosts())?;
     let mut wrong = 0;
     // Gives the slowest rank's time for each of `count` calls, and for a whole iteration.
     let mut iterate = |count: usize| {

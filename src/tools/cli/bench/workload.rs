@@ -8,8 +8,10 @@ use anyhow::Context;
 use bytemuck::bytes_of;
 use half::{bf16, f16};
 
-use crate::protocol::collective::{Call, Collective, WireFormat};
-use crate::protocol::reduce::{self, DataType, Op};
+use crate::protocol::collective::{Call, Collective};
+use crate::protocol::host::reduced;
+use crate::protocol::reduce::{DataType, Op};
+use crate::protocol::wire::Rank;
 use crate::protocol::worker::Buffers;
 
 /// In elements. It is prime, so that no packet or window is a multiple of it.
@@ -29,7 +31,8 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(call: Call, rank: usize, workers: usize) -> anyhow::Result<Self> {
+    pub fn new(call: Call, rank: usize, hosts: &[Vec<Rank>]) -> anyhow::Result<Self> {
+        let workers = hosts.iter().map(Vec::len).sum();
         let blocks = |count: usize| {
             let len = (call.count as usize * call.dtype.size()).saturating_mul(count);
             let mut bytes = Vec::new();
@@ -41,7 +44,10 @@ impl Workload {
         let in_place = call.collective.blocks(2) == (1, 1);
         let values = random_period(&call).repeat(2);
         let results = match call.collective.reduces() {
-            true => reduced(&call, &values, workers).repeat(2),
+            true => {
+                let inputs = Vec::from_iter((0..workers).map(|rank| period(&values, 0, rank, 0)));
+                reduced(&call, hosts, &inputs).repeat(2)
+            }
             false => values.clone(),
         };
         Ok(Self {
@@ -131,23 +137,6 @@ fn random_period(call: &Call) -> Vec<u8> {
     (0..PERIOD).flat_map(element).collect()
 }
 
-/// One period of the reduction of all ranks' values, with the rounding of the wire format.
-fn reduced(call: &Call, values: &[u8], workers: usize) -> Vec<u8> {
-    let fold = |values: &[u8]| {
-        let mut out = vec![0; values.len() / 2];
-        let inputs = (0..workers).map(|rank| period(values, 0, rank, 0));
-        reduce::reduce(call.wire_type(), call.op, inputs, &mut out);
-        out
-    };
-    if call.wire == WireFormat::Exact {
-        return fold(values);
-    }
-    let (mut halves, mut out) = (vec![0; values.len() / 2], vec![0; values.len() / 2]);
-    reduce::narrow(call.wire_type(), values, &mut halves);
-    reduce::widen(call.wire_type(), &fold(&halves), &mut out);
-    out
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -155,7 +144,7 @@ mod tests {
     #[test]
     fn only_the_right_sum_of_this_iteration_passes() {
         let call = Call::new(Collective::Allreduce, DataType::I32, 5000);
-        let mut ranks = [0, 1].map(|rank| Workload::new(call, rank, 2).unwrap());
+        let mut ranks = [0, 1].map(|rank| Workload::new(call, rank, &[vec![0, 1]]).unwrap());
         for rank in &mut ranks {
             rank.prepare();
         }

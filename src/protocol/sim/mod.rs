@@ -1,12 +1,15 @@
 //! A rack in one process, on virtual time: real workers, the real switch and real frames, with a
 //! simulated network between them.
 
+mod hosts;
+
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
 
 use crate::protocol::collective::Disagreement;
 use crate::protocol::faults::{Faults, Injector};
+use crate::protocol::host::{HostTier, Layout};
 use crate::protocol::rdma_sender::QueuePair;
 use crate::protocol::switch::{Settings, Switch, WorkerId, native};
 use crate::protocol::wire::native::{FIRST_QPN, Geometry, Key, Outgoing};
@@ -23,6 +26,8 @@ const LATENCY: Duration = Duration::from_micros(20);
 pub struct Options {
     /// How many workers it has.
     pub workers: usize,
+    /// If they are hosts of several ranks: which, and the bytes of a round.
+    pub hosts: Option<(Layout, usize)>,
     /// Whether they speak RoCE, and not UDP.
     pub roce: bool,
     /// The job's sizes.
@@ -45,6 +50,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             workers: 2,
+            hosts: None,
             roce: true,
             geometry: Geometry::new(4096, 30),
             faults: Faults::default(),
@@ -201,6 +207,7 @@ pub struct Rack {
     network: Network,
     nics: Vec<Nic>,
     workers: Vec<Worker>,
+    tiers: Vec<Vec<HostTier<hosts::Plain>>>,
     tap: Option<Tap>,
 }
 
@@ -245,6 +252,7 @@ impl Rack {
             now: Duration::ZERO,
             switch,
             workers: Vec::new(),
+            tiers: Vec::new(),
             tap: None,
             options,
         };
@@ -278,6 +286,12 @@ impl Rack {
             job.set_batches(identity.rank, path.batches);
             rack.workers
                 .push(Worker::new(identity, geometry, rate_limit));
+        }
+        if let Some((layout, round)) = &rack.options.hosts {
+            job.keep_leaders(&Vec::from_iter(0..workers as Rank), layout.tiers());
+            rack.tiers = (0..workers)
+                .map(|host| hosts::tiers(layout, host, *round))
+                .collect();
         }
         job.start(geometry)
             .expect("the options have a valid geometry");
@@ -314,6 +328,9 @@ impl Rack {
 
     /// Has each rank go through its own list of tensors at its own pace, and gives how each ended.
     pub fn run(&mut self, tensors: Vec<Vec<Tensor<'_>>>) -> Vec<Result<(), Error>> {
+        if let Some((layout, _)) = self.options.hosts.clone() {
+            return self.run_on_hosts(&layout, tensors);
+        }
         assert_eq!(tensors.len(), self.workers.len(), "a list for each rank");
         let programs = self
             .workers
@@ -333,6 +350,54 @@ impl Rack {
             .map(|program| (program.worker, program.outcome));
         let outcomes;
         (self.workers, outcomes) = ends.unzip();
+        outcomes
+    }
+
+    /// Which of its ranks share a host.
+    pub fn layout(&self) -> Layout {
+        let hosts = self.options.hosts.clone();
+        hosts.map_or_else(|| Layout::apart(self.options.workers), |(layout, _)| layout)
+    }
+
+    fn run_on_hosts(
+        &mut self,
+        layout: &Layout,
+        mut tensors: Vec<Vec<Tensor<'_>>>,
+    ) -> Vec<Result<(), Error>> {
+        let mut programs = Vec::new();
+        for ((worker, mut tiers), ranks) in self
+            .workers
+            .drain(..)
+            .zip(self.tiers.drain(..))
+            .zip(layout.hosts())
+        {
+            let tensors = Vec::from_iter(
+                ranks
+                    .iter()
+                    .map(|&rank| std::mem::take(&mut tensors[usize::from(rank)])),
+            );
+            for (tier, tensors) in tiers.iter_mut().zip(&tensors) {
+                (0..)
+                    .zip(tensors)
+                    .for_each(|(number, tensor)| tier.begin(number, *tensor.call()));
+            }
+            programs.push(hosts::Host {
+                worker,
+                tiers,
+                tensors,
+                options: self.options.clone(),
+                rng: fastrand::Rng::with_seed(self.options.seed ^ u64::from(ranks[0])),
+                stepped_at: self.now,
+                outcome: Ok(()),
+            });
+        }
+        self.drive(&mut programs);
+        let outcome = |rank| programs[layout.place(rank as Rank).0].outcome.clone();
+        let outcomes = (0..tensors.len()).map(outcome).collect();
+        (self.workers, self.tiers) = programs
+            .into_iter()
+            .map(|host| (host.worker, host.tiers))
+            .unzip();
         outcomes
     }
 
