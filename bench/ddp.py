@@ -1,7 +1,7 @@
-"""Times a DDP step that its links bound: Gloo, a switch on the bridge, and embedded shards.
+"""Times a DDP step beside Gloo's: under torchrun on one host, or on an `aggswitch lab`.
 
-All three train the same model on one `aggswitch lab`, taking turns. A step's time is the slowest
-rank's, from a barrier to the end of the optimizer's update.
+The contenders train the same model, taking turns. Its backward pass computes while earlier buckets
+are reduced. A step's time is the slowest rank's, from a barrier to the end of the optimizer's update.
 """
 
 import argparse
@@ -11,10 +11,12 @@ import subprocess
 import sys
 import time
 
-WIDTH, LAYERS, BATCH = 1024, 4, 8
+WIDTH, LAYERS = 1024, 12
+# Each rank in a group of its own, which is the most that any backend could give.
+ALONE = "no communication"
 
 
-def be_a_rank(rounds: int, steps: int) -> None:
+def be_a_rank(batch: int, rounds: int, steps: int) -> None:
     """Trains with each contender. Rank 0 prints the figures."""
     import torch
     import torch.distributed as dist
@@ -23,9 +25,12 @@ def be_a_rank(rounds: int, steps: int) -> None:
 
     torch.set_num_threads(1)  # as torchrun does
     dist.init_process_group("gloo")
-    groups = {"Gloo": dist.group.WORLD, "switch on the bridge": dist.new_group(backend="aggswitch")}
-    del os.environ["AGGSWITCH"]
-    groups["embedded shards"] = dist.new_group(backend="aggswitch")
+    groups = {"Gloo": dist.group.WORLD}
+    if "AGGSWITCH" in os.environ:
+        groups["switch on the bridge"] = dist.new_group(backend="aggswitch")
+        del os.environ["AGGSWITCH"]
+    groups["default settings"] = dist.new_group(backend="aggswitch")
+    groups[ALONE] = dist.new_subgroups(1)[0]
 
     trainers = {}
     for name, group in groups.items():
@@ -34,7 +39,7 @@ def be_a_rank(rounds: int, steps: int) -> None:
         model = DistributedDataParallel(nn.Sequential(*layers), process_group=group)
         trainers[name] = model, torch.optim.SGD(model.parameters(), lr=0.1)
     torch.manual_seed(1 + dist.get_rank())
-    inputs = torch.randn(BATCH, WIDTH)
+    inputs = torch.randn(batch, WIDTH)
     losses = {}
 
     def step(name: str) -> float:
@@ -55,8 +60,8 @@ def be_a_rank(rounds: int, steps: int) -> None:
     times: dict[str, list[float]] = {name: [] for name in groups}
     for name in [*groups] * rounds:
         times[name] += [step(name) for _ in range(steps)]
-    for loss in losses.values():
-        torch.testing.assert_close(loss, losses["Gloo"])
+    for name in losses.keys() - {ALONE}:
+        torch.testing.assert_close(losses[name], losses["Gloo"])
 
     if dist.get_rank() == 0:
         size = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
@@ -71,21 +76,26 @@ def be_a_rank(rounds: int, steps: int) -> None:
 
 
 def main() -> int:
-    """Builds the rack, and runs this program again on each host."""
+    """Runs this program again as each rank."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=4, help="ranks, each on its own host")
+    parser.add_argument("--hosts", type=int, default=4, help="one is this machine")
+    parser.add_argument("--ranks-per-host", type=int, default=1)
     parser.add_argument("--rate", default="500mbit", help="of each host's link")
+    parser.add_argument("--batch", type=int, default=128, help="rows that a rank computes on")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
     parser.add_argument("--steps", type=int, default=4, help="timed steps in a turn")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.as_rank:
-        be_a_rank(arguments.rounds, arguments.steps)
+        be_a_rank(arguments.batch, arguments.rounds, arguments.steps)
         return 0
-    print(f"{arguments.workers} ranks on links of {arguments.rate}", flush=True)
-    lab = ["lab", f"--workers={arguments.workers}", f"--rate={arguments.rate}"]
-    rank = [sys.executable, __file__, "--as-rank", *sys.argv[1:]]
-    return subprocess.call([sys.executable, "-m", "aggswitch", *lab, "--", *rank])
+    rank, each = [__file__, "--as-rank", *sys.argv[1:]], arguments.ranks_per_host
+    if arguments.hosts == 1:
+        torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        return subprocess.call([sys.executable, "-m", *torchrun, f"--nproc-per-node={each}", *rank])
+    lab = ["aggswitch", "lab", f"--workers={arguments.hosts}", f"--ranks-per-host={each}"]
+    lab += [f"--rate={arguments.rate}", "--", sys.executable]
+    return subprocess.call([sys.executable, "-m", *lab, *rank])
 
 
 if __name__ == "__main__":

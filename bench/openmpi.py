@@ -30,6 +30,8 @@ MCA = {
     "plm_rsh_no_tree_spawn": "1",
     "coll_tuned_use_dynamic_rules": "1",
     "coll_han_priority": "100",
+    # The other one crashes in place, in Open MPI 4.1.4.
+    "coll_han_use_simple_allreduce": "1",
     "coll_sm_priority": "100",
 }
 

@@ -21,6 +21,11 @@ PACKET = 8972 - 36
 WINDOW = 28
 
 
+@pytest.fixture(autouse=True, params=["memory", "packets"])
+def path(request, monkeypatch):
+    monkeypatch.setenv("AGGSWITCH_SHARED_MEMORY", str(int(request.param == "memory")))
+
+
 def lengths(itemsize):
     packet = PACKET // itemsize
     return [0, 1, *(edge + step for edge in (packet, WINDOW * packet) for step in (-1, 0, 1))]

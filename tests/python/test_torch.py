@@ -41,9 +41,10 @@ def test_with_an_embedded_shard(endings, name):
     assert_ended_well(name, endings[name])
 
 
-def test_with_a_switch(switch, tmp_path):
+@pytest.mark.parametrize("shares", ["1", "0"])
+def test_with_a_switch(switch, tmp_path, shares):
     names = ["every_collective", "a_group_is_made_again", "a_rank_with_children_is_killed"]
-    endings = launch(tmp_path, *names, AGGSWITCH=switch.address)
+    endings = launch(tmp_path, *names, AGGSWITCH=switch.address, AGGSWITCH_SHARED_MEMORY=shares)
     for name in names:
         assert_ended_well(name, endings[name])
 
@@ -54,6 +55,11 @@ def test_each_of_four_hosts_runs_a_shard():
     assert len(lists) == 4 and len(set(lists)) == 1, output
     hosts = {shard.split(":")[0] for shard in lists[0].split(",")}
     assert len(hosts) == 4 and "127.0.0.1" not in hosts
+
+
+def test_subgroups_find_their_own_hosts():
+    rack = ["--workers=2", "--ranks-per-host=2", "--no-switch"]
+    assert in_lab(*rack, "--", sys.executable, PROGRAMS / "tiers.py").split() == ["right"] * 4
 
 
 def test_the_example_learns_under_torchrun():
