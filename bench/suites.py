@@ -50,6 +50,12 @@ SUITES = {
         ("PyTorch", *PEERS),
         rounds=1,
     ),
+    "hosts-unlimited": Suite(
+        "Four ranks a host, on links with no limit",
+        [Setup(12, ranks_per_host=4, switches=switches) for switches in (1, 0)],
+        allreduces(KIB, 64 * KIB, 3_000_004, 16 * MIB),
+        ("PyTorch", *PEERS),
+    ),
     "busy": Suite(
         "A busy loop beside every rank, and ranks in sessions of their own",
         [

@@ -246,6 +246,8 @@ impl Session {
     /// Says that this rank goes after `collectives`, unless the job has failed.
     pub fn leave(&self, collectives: u64) {
         if self.generation == fork::generation() && self.fate.check().is_ok() {
+            // A switch answers by closing its stream, which must not reach another as a death first.
+            let _details = self.fate.details();
             self.send_all(&Event::Leave(Leave { collectives }));
         }
     }

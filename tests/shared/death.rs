@@ -156,3 +156,21 @@ fn a_rank_that_comes_just_after_its_job_failed_is_told_and_a_rerun_is_not() {
         alone("rerun", rank, 20_000).unwrap().barrier().unwrap();
     });
 }
+
+#[test]
+fn a_rank_that_leaves_one_switch_does_not_tell_the_others_that_it_has_died() {
+    let servers = [(); 8].map(|()| Server::on_loopback().unwrap());
+    let switches = servers
+        .each_ref()
+        .map(|it| it.address().to_string())
+        .join(",");
+    // Rank 1 is still waiting for its answer when the others go.
+    servers[0].set_faults(&["delay=5ms,rank=1,direction=down".parse().unwrap()], 0);
+    crate::harness::ranks(3, |rank| {
+        let mut config = crate::harness::config(&switches, rank, 3);
+        for number in 0..100 {
+            config.job = number.to_string();
+            aggswitch::Group::join(&config).unwrap().barrier().unwrap();
+        }
+    });
+}

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::board::{Board, Shape};
 use super::layout::Layout;
-use super::plan::{Codec, Plan};
+use super::plan::{Codec, Piece, Plan};
 use crate::protocol::collective::Collective;
 use crate::protocol::reduce;
 use crate::protocol::wire::Rank;
@@ -51,7 +51,7 @@ impl<B: Board> Seat<B> {
     pub fn is_sliced(&self, round: &Round) -> bool {
         let is_short = self.layout.hosts().len() == 1
             && round.range.len() * self.neighbours().len().max(16) <= 16 * SHORT
-            && lies_as_it_is(&round.plan);
+            && round.plan.codec == Codec::Plain;
         round.plan.call.collective.reduces() && !is_short
     }
 
@@ -80,6 +80,11 @@ impl<B: Board> Seat<B> {
         let is_wanted =
             plan.call.collective == Collective::Allreduce || plan.call.root == self.rank;
         self.layout.hosts().len() == 1 && lies_as_it_is(plan) && is_wanted
+    }
+
+    /// The part of this rank's block that lies in a round of an allgather or a reduce-scatter.
+    fn own_piece(&self, Round { plan, range, .. }: &Round) -> Option<Piece> {
+        (plan.pieces(range.clone(), &self.layout)).find(|piece| piece.rank == self.rank)
     }
 
     /// Where an all-to-all has the piece from one place to another, in the block of `host`.
@@ -121,8 +126,7 @@ impl<B: Board> Seat<B> {
                 codec.encode(input, range.start, write(&mut self.board, up, whole));
             }
             Collective::Allgather => {
-                let mut pieces = plan.pieces(range.clone(), &self.layout);
-                if let Some(piece) = pieces.find(|piece| piece.rank == self.rank) {
+                if let Some(piece) = self.own_piece(round) {
                     codec.encode(input, piece.start, write(&mut self.board, up, piece.within));
                 }
             }
@@ -184,11 +188,16 @@ impl<B: Board> Seat<B> {
             Collective::Broadcast if is_root => {
                 input.inspect(|input| output[range.clone()].copy_from_slice(&input[range.clone()]));
             }
-            Collective::Allreduce | Collective::Reduce if !self.is_sliced(round) => {
+            collective if collective.reduces() && !self.is_sliced(round) => {
+                let (part, at) = match collective {
+                    Collective::ReduceScatter => (self.own_piece(round))
+                        .map_or((0..0, 0), |piece| (piece.within, piece.start)),
+                    _ => (whole, range.start),
+                };
                 let slots = (0..self.neighbours().len()).map(|from| self.shape.slot(*number, from));
-                let parts = slots.map(|slot| read(&self.board, slot, whole.clone()));
+                let parts = slots.map(|slot| read(&self.board, slot, part.clone()));
                 let (dtype, op, divisor) = plan.folding(&self.layout);
-                reduce::reduce_over(dtype, op, divisor, parts, &mut output[range.clone()]);
+                reduce::reduce_over(dtype, op, divisor, parts, &mut output[at..][..part.len()]);
             }
             Collective::Allreduce | Collective::Reduce if self.keeps_its_slice(round) => {
                 let own = self.slice(round, self.place);
@@ -207,8 +216,7 @@ impl<B: Board> Seat<B> {
                 }
             }
             Collective::ReduceScatter => {
-                let mut pieces = plan.pieces(range.clone(), &self.layout);
-                if let Some(piece) = pieces.find(|piece| piece.rank == self.rank) {
+                if let Some(piece) = self.own_piece(round) {
                     codec.decode(read(&self.board, down, piece.within), output, piece.start);
                 }
             }
