@@ -230,3 +230,38 @@ fn a_packet_that_upstreams_client_mislabels_gets_no_answer() {
     let whole = (0..64).filter(|&id| id != 9).flat_map(|id| [(id, id); 2]);
     assert!(labels.eq(whole));
 }
+
+#[test]
+fn an_average_of_hosts_is_over_all_their_ranks() {
+    let folder = tempfile::tempdir().unwrap();
+    let (config, output) = (folder.path().join("toml"), folder.path().join("pcap"));
+    let text = fs::read_to_string(file("native-udp", "switch.toml")).unwrap();
+    let text = text.replace("window = 4", "window = 4\nranks_by_host = [2, 1, 1]");
+    fs::write(&config, text).unwrap();
+    assert!(
+        replay(&config, &file("native-udp", "in.pcap"), &output)
+            .status
+            .success()
+    );
+    // The case's average has 101 f16s. Hosts of up to two have halved theirs, so 4 ranks leave 2.
+    let average = |path: &Path| {
+        let frame = frames(path)
+            .into_iter()
+            .find(|it| it.len() == 42 + 36 + 202);
+        let halves = frame.unwrap()[42 + 32..][..202].as_chunks().0.to_vec();
+        Vec::from_iter(
+            halves
+                .into_iter()
+                .map(|it| half::f16::from_le_bytes(it).to_f32()),
+        )
+    };
+    let pairs = average(&output)
+        .into_iter()
+        .zip(average(&file("native-udp", "out.pcap")));
+    for (of_hosts, of_three) in pairs {
+        assert!(
+            (of_hosts / of_three - 1.5).abs() < 0.002,
+            "{of_hosts}, {of_three}"
+        );
+    }
+}

@@ -128,6 +128,16 @@ fn they_get_exact_sums_with_two_percent_loss_each_way() {
 }
 
 #[test]
+fn a_guest_leads_its_host_over_verbs() {
+    let script = "rank() { sum --sizes 4,600KiB --job tiers --workers 4 --rank $((RANK + $1)); }
+        rank 2 & rank 0; wait $!";
+    if let Some(rows) = lab(&["--guests=1", "--workers=1"], script) {
+        assert_verified(&rows, 4);
+        assert_eq!(rows[0]["hosts"], 2);
+    }
+}
+
+#[test]
 fn a_guest_carries_on_after_its_interface_goes_down() {
     // The first row shows that the job has started. Sending on a link that is down fails the queue pair.
     let script = r#"sum --sizes 4,1MiB | {

@@ -55,6 +55,13 @@ fn a_mistake_is_named_with_its_line() {
             5,
             "the window is 1 to",
         ),
+        (
+            NATIVE,
+            "window = 4",
+            "window = 4\nranks_by_host = [2]",
+            5,
+            "a count from 1 for each",
+        ),
         (NATIVE, "entries = 4", "entries = 0", 11, "needs an entry"),
     ] {
         let error = text
