@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import itertools
 import os
 import platform
 import re
@@ -13,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from contenders import Contender, contenders
-from model import Effort, Result, Setup
+from model import MIB, Case, Effort, Result, Setup
 from rack import RunError, open_rack
 from report import Report
 from suites import SUITES, Suite
@@ -87,6 +88,10 @@ def measure(
     results = {c: [Result(name, setup, case, c) for case in suite.cases] for c in suite.contenders}
     # A round may time a long call only twice if other rounds will time it again.
     effort = Effort(arguments.seconds, 2 if suite.rounds > 1 else 3)
+    # A job's first moments, before the scheduler has spread its ranks, go to a case that is not kept.
+    cases: list[tuple[Case, bool]] = []
+    for _, (first, *rest) in itertools.groupby(suite.cases, lambda case: case.collective):
+        cases += [(first, False)] * (first.size <= MIB) + [(case, True) for case in (first, *rest)]
     with open_rack(arguments.aggswitch.resolve(), setup) as rack:
         for contender in suite.contenders * suite.rounds:
             own = results[contender]
@@ -94,13 +99,14 @@ def measure(
                 continue
             start = time.monotonic()
             try:
-                lines = field[contender].measure(rack, suite.cases, effort)
+                lines = field[contender].measure(rack, [case for case, _ in cases], effort)
             except (RunError, ImportError, OSError) as error:
                 print(f"{contender} failed: {error}", file=sys.stderr)
                 for result in own:
                     result.error = str(error).splitlines()[0]
                 continue
-            for result, line in zip(own, lines, strict=True):
+            kept = itertools.compress(lines, [is_kept for _, is_kept in cases])
+            for result, line in zip(own, kept, strict=True):
                 result.rounds_us.append(line["median_us"])
                 result.algorithm = line.get("algorithm", "")
                 result.error = "" if line["verified"] else "wrong result"

@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from typing import Any
 
 WIDTH, LAYERS = 1024, 12
 # Each rank in a group of its own, which is the most that any backend could give.
@@ -25,7 +26,7 @@ def be_a_rank(batch: int, rounds: int, steps: int) -> None:
 
     torch.set_num_threads(1)  # as torchrun does
     dist.init_process_group("gloo")
-    groups = {"Gloo": dist.group.WORLD}
+    groups: dict[str, Any] = {"Gloo": dist.group.WORLD}
     if "AGGSWITCH" in os.environ:
         groups["switch on the bridge"] = dist.new_group(backend="aggswitch")
         del os.environ["AGGSWITCH"]

@@ -17,6 +17,10 @@ import torch.distributed as dist
 BACKENDS = ["aggswitch", "gloo"]
 
 
+def new_group(backend: str) -> Any:
+    return dist.new_group(backend=backend)
+
+
 def median_ms(work: Callable[[], object], rounds: int) -> float:
     times = []
     for _ in range(rounds):
@@ -34,16 +38,14 @@ def cost(backend: str) -> str:
         return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
 
     before = kept()
-    ms = median_ms(
-        lambda: dist.all_reduce(torch.ones(1), group=dist.new_group(backend=backend)), 100
-    )
+    ms = median_ms(lambda: dist.all_reduce(torch.ones(1), group=new_group(backend)), 100)
     descriptors, threads = ((now - then) / 100 for then, now in zip(before, kept(), strict=True))
     return f"{ms:.2f} ms, {descriptors:.1f} descriptors, {threads:.1f} threads"
 
 
 def in_a_row(backend: str) -> str:
     """64 async allreduces of 64 KiB, and one of the same 4 MiB."""
-    group, values = dist.new_group(backend=backend), torch.zeros(64, 16 << 10)
+    group, values = new_group(backend), torch.zeros(64, 16 << 10)
 
     def many() -> None:
         works: list[Any] = [dist.all_reduce(row, group=group, async_op=True) for row in values]

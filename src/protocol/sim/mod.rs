@@ -354,6 +354,7 @@ impl Rack {
     }
 
     /// Which of its ranks share a host.
+    #[cfg(feature = "internals")]
     pub fn layout(&self) -> Layout {
         let hosts = self.options.hosts.clone();
         hosts.map_or_else(|| Layout::apart(self.options.workers), |(layout, _)| layout)
